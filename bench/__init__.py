@@ -1,0 +1,1 @@
+"""Baselines and benchmarks: `contrafuse-bench`."""

@@ -1,0 +1,1 @@
+"""Each op's contract and torch definition, and the choice of backend."""

@@ -1,0 +1,97 @@
+"""The ops that a backend provides, and the values they take.
+
+An op is *bound* to its tensors once, which checks them and returns a `Launch`. Calling the launch reads
+whatever those tensors hold then and writes the output in place, so a decoder is a list of launches.
+
+T counts packed tokens. The residual stream and the logits are float32; weights, the KV pool and the
+activations between ops have the model's dtype. Every tensor is contiguous.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from contrafuse.triton_kernels.rules import Lens, Rules
+
+Launch = Callable[[], object]
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    """[outputs, inputs]: the model's own tensor."""
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    """x / sqrt(mean(x²) + eps) · weight over the last axis, in float32."""
+
+    weight: Tensor
+    eps: float
+
+
+class Span(NamedTuple):
+    """`count` adjacent packed tokens, which follow the first `cached` tokens of the branch in `row`."""
+
+    row: int
+    cached: int
+    count: int
+
+
+@dataclass
+class Packing:
+    """Where each packed token stands. Its owner rewrites the contents between launches.
+
+    Token t is stored in slot `table[rows[t], indices[t]]` and attends to the slots
+    `table[rows[t], : indices[t] + 1]`, some of which another branch may be writing in the same pass.
+    """
+
+    table: Tensor
+    """int32 [branches, longest]: each branch's slots in the pool, in order."""
+    rows: Tensor
+    """int32 [T]"""
+    indices: Tensor
+    """int32 [T]"""
+    cos: Tensor
+    """float32 [T, head_dim / 2]. Channel i rotates with channel i + head_dim / 2."""
+    sin: Tensor
+    spans: list[Span]
+    """`rows` and `indices` again, on the host and in packed order, for launches that are not captured."""
+
+
+class Attention(NamedTuple):
+    """One layer's attention. Query head h reads KV head h // (query heads / KV heads)."""
+
+    keys: Tensor
+    """[KV heads, slots, head_dim]. Slots that no token attends to may hold anything, NaN too."""
+    values: Tensor
+    scale: float
+    q_norm: Norm | None = None
+    """Applied to each head before the rotation."""
+    k_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One implementation of every op. Outputs come last."""
+
+    name: str
+    norm_project: Callable[[Tensor, Norm, Sequence[Linear], Tensor], Launch]
+    """out [T, Σ outputs] = each linear of norm(stream [T, hidden]), side by side. `out` may be float32."""
+    attend: Callable[[Tensor, Packing, Attention, Tensor], Launch]
+    """Rotates q and k of qkv [T, (query + 2 · KV heads) · head_dim], which it may overwrite, stores every
+    token's k and v, then attends: out [T, query heads · head_dim]."""
+    project_add: Callable[[Tensor, Linear, Tensor], Launch]
+    """stream [T, hidden] += linear(x [T, inputs])."""
+    norm_gate: Callable[[Tensor, Norm, Linear, Linear, Tensor], Launch]
+    """out [T, inner] = silu(gate(h)) · up(h), where h = norm(stream)."""
+    step: Callable[[Tensor, Tensor, Rules, Lens | None, Tensor | None, Tensor], Launch]
+    """Decides each row of the rules from main [·, vocabulary] and other [·, vocabulary] logits of any float
+    dtype. Writes float32 scores [rows, vocabulary] if given them, and the record [rows, 7]."""
+    capturable: bool = False
+    """Launches of up to `STATIC_TOKENS` tokens read nothing on the host, `Packing.spans` included."""
+
+
+STATIC_TOKENS = 128
+"""Passes of up to this many tokens run on static buffers; larger ones are prefills."""

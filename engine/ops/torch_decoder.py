@@ -1,0 +1,65 @@
+"""The decoder ops in plain torch: their definition, the portable backend and the others' oracle."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention.bias import causal_lower_right
+
+from contrafuse.ops.contract import Attention, Linear, Norm, Packing
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    """In float32."""
+    return F.rms_norm(x.float(), norm.weight.shape, norm.weight.float(), norm.eps)
+
+
+def norm_project(stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> None:
+    hidden = normalize(stream, norm).to(linears[0].weight.dtype)
+    parts = out.split([len(linear.weight) for linear in linears], dim=1)
+    for linear, part in zip(linears, parts, strict=True):
+        part.copy_(F.linear(hidden, *linear))
+
+
+def project_add(x: Tensor, linear: Linear, stream: Tensor) -> None:
+    stream += F.linear(x, *linear)
+
+
+def norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> None:
+    hidden = normalize(stream, norm).to(out.dtype)
+    torch.mul(F.silu(F.linear(hidden, *gate)), F.linear(hidden, *up), out=out)
+
+
+def attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
+    kv_heads, _, head_dim = attention.keys.shape
+    heads = qkv.unflatten(1, (-1, head_dim))
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    slots = packing.table[packing.rows, packing.indices]
+    attention.keys[:, slots] = _rotate(k, attention.k_norm, packing).transpose(0, 1)
+    attention.values[:, slots] = v.transpose(0, 1)
+    attend_spans(_rotate(q, attention.q_norm, packing), packing, attention, out)
+
+
+def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
+    """Attention of rotated q [T, heads, head_dim] over the pool, a branch at a time, on torch's kernels."""
+    start = 0
+    for row, cached, count in packing.spans:
+        slots = packing.table[row, : cached + count]
+        mixed = F.scaled_dot_product_attention(
+            q[None, start : start + count].transpose(1, 2),
+            attention.keys.index_select(1, slots)[None],
+            attention.values.index_select(1, slots)[None],
+            # `is_causal` would align the mask top-left, which hides the cache.
+            attn_mask=causal_lower_right(count, cached + count) if count > 1 else None,
+            scale=attention.scale,
+            enable_gqa=True,
+        )
+        out[start : start + count] = mixed[0].transpose(0, 1).flatten(1)
+        start += count
+
+
+def _rotate(x: Tensor, norm: Norm | None, packing: Packing) -> Tensor:
+    low, high = (normalize(x, norm) if norm else x.float()).chunk(2, dim=-1)
+    cos, sin = packing.cos[:, None], packing.sin[:, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)

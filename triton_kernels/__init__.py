@@ -1,0 +1,1 @@
+"""Fused Triton kernels on plain tensors."""

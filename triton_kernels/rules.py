@@ -1,0 +1,169 @@
+"""What a decoding step takes and returns, for every backend. Needs torch only.
+
+A step decides one token for each `Row`. With float32 logits z:
+
+    s = z_main + w · Σ_b a_b · (z_main − z_b)      on plausible tokens; −inf elsewhere
+
+w is 1 for a row without a trigger. A row whose trigger does not fire is plain: s = z_main, unmasked.
+Where z_main is −inf so is s, and a lone plausible token scores z_main. Ties go to the lower token id.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Hesitation:
+    """HTDC's trigger. `layers` indexes the first axis of `Lens.states`, shallowest first; at least three."""
+
+    layers: tuple[int, ...]
+    keyword_k: int = 20
+    keyword_temperature: float = 1.0
+    momentum: float = 0.7
+    update_floor: float = 0.01
+    spike_weight: float = 0.5
+    spike_threshold: float = 0.5
+    trigger_center: float = 1.1
+    trigger_temperature: float = 0.1
+    min_weight: float = 0.5
+
+
+@dataclass(frozen=True)
+class Row:
+    """One decision and its parameters."""
+
+    main: int
+    """Its row of the main logits, and of `Lens.states`."""
+    contrasts: tuple[tuple[int, float], ...] = ()
+    """For each contrast branch, its row of the other logits and its weight a."""
+    plausible_k: int | None = None
+    beta: float = 0.0
+    hysteresis: float | None = None
+    """The plain token stays unless the winner's score exceeds its score by more than this."""
+    trigger: Hesitation | None = None
+
+
+@dataclass(frozen=True)
+class Lens:
+    """What reads keyword logits out of intermediate layers: head(norm(states))[keywords]."""
+
+    states: Tensor
+    """[layers, rows, hidden]: each layer's output at the last position."""
+    head: Tensor | None
+    """[vocabulary, hidden]. None if `states` are logits already, [layers, rows, vocabulary]."""
+    head_bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    """[hidden]: the final RMS norm. None if `states` are normalised already."""
+    norm_eps: float = 1e-6
+
+
+class Decision(NamedTuple):
+    """One row of a step's float32 [rows, 7] record, in column order."""
+
+    token: int
+    plain_token: int
+    hesitation: float
+    """0 without a trigger."""
+    weight: float
+    """w: 1 without a trigger."""
+    triggered: bool
+    """The rule applies: the trigger fired, or there is none."""
+    contested: bool
+    """The rule applies and several tokens are plausible, so contrast branches can change the step."""
+    invalid: bool
+    """A logit that the row names is NaN or +inf; the other fields then mean nothing."""
+
+    @classmethod
+    def read(cls, record: Tensor) -> list[Self]:
+        """Copies a record to the host."""
+        return [
+            cls(int(token), int(plain), hesitation, weight, bool(triggered), bool(contested), bool(invalid))
+            for token, plain, hesitation, weight, triggered, contested, invalid in record.tolist()
+        ]
+
+
+class Column(IntEnum):
+    """The scalar columns of `Rules.table`. Then come (row, a) for each contrast, then the lens layers."""
+
+    MAIN = 0
+    PLAUSIBLE_K = 1  # 0: no top-K mask
+    LOG_BETA = 2
+    HYSTERESIS = 3  # negative: none
+    CONTRASTS = 4
+    LAYERS = 5  # 0: no trigger
+    KEYWORD_K = 6
+    KEYWORD_TEMPERATURE = 7
+    MOMENTUM = 8
+    UPDATE_FLOOR = 9
+    SPIKE_WEIGHT = 10
+    SPIKE_THRESHOLD = 11
+    TRIGGER_CENTER = 12
+    TRIGGER_TEMPERATURE = 13
+    MIN_WEIGHT = 14
+
+
+class Extent(NamedTuple):
+    """The largest sizes in a set of rows. Kernels are specialised on these, and on no other parameter."""
+
+    rows: int
+    contrasts: int
+    plausible_k: int
+    layers: int
+    keywords: int
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Self:
+        triggers = [row.trigger for row in rows if row.trigger]
+        return cls(
+            len(rows),
+            max(len(row.contrasts) for row in rows),
+            max(row.plausible_k or 0 for row in rows),
+            max((len(trigger.layers) for trigger in triggers), default=0),
+            max((trigger.keyword_k for trigger in triggers), default=0),
+        )
+
+
+class Rules:
+    """Rows packed into one float32 device table, which `load` rewrites in place under a CUDA graph."""
+
+    def __init__(self, rows: Sequence[Row], device: torch.device | str) -> None:
+        self.extent = Extent.of(rows)
+        self.layers_at = len(Column) + 2 * self.extent.contrasts
+        self.table = torch.empty(
+            len(rows), self.layers_at + self.extent.layers, dtype=torch.float32, device=device
+        )
+        self.rows: tuple[Row, ...] = ()
+        self.load(rows)
+
+    def load(self, rows: Sequence[Row]) -> None:
+        """Replaces the rows with as many others, none of them larger than `extent`."""
+        if tuple(rows) == self.rows:
+            return
+        extent = Extent.of(rows)
+        if extent.rows != self.extent.rows or any(a > b for a, b in zip(extent, self.extent, strict=True)):
+            raise ValueError(f"rows of {extent} do not fit rules of {self.extent}; make new Rules")
+        packed = torch.tensor([self._pack(row) for row in rows], dtype=torch.float32)
+        self.table.copy_(packed, non_blocking=True)
+        self.rows = tuple(rows)
+
+    def _pack(self, row: Row) -> list[float]:
+        trigger = row.trigger or Hesitation(layers=(), keyword_k=0)
+        contrasts = [value for pair in row.contrasts if pair[1] for value in pair]
+        values = [
+            row.main,
+            row.plausible_k or 0,
+            math.log(row.beta) if row.beta else -math.inf,
+            -1.0 if row.hysteresis is None else row.hysteresis,
+            len(contrasts) // 2,
+            len(trigger.layers),
+            *(getattr(trigger, column.name.lower()) for column in list(Column)[Column.KEYWORD_K :]),
+            *contrasts,
+        ]
+        values += [0] * (self.layers_at - len(values))
+        return [*values, *trigger.layers, *[0] * (self.extent.layers - len(trigger.layers))]
