@@ -35,6 +35,23 @@ class Hesitation:
 
 
 @dataclass(frozen=True)
+class Margin:
+    """Fires, with w = 1, where the two largest logits are less than `below` apart."""
+
+    below: float
+
+
+@dataclass(frozen=True)
+class Confidence:
+    """Fires, with w = 1, where the largest probability is less than `below`."""
+
+    below: float
+
+
+Trigger = Hesitation | Margin | Confidence
+
+
+@dataclass(frozen=True)
 class Row:
     """One decision and its parameters."""
 
@@ -46,7 +63,7 @@ class Row:
     beta: float = 0.0
     hysteresis: float | None = None
     """The plain token stays unless the winner's score exceeds its score by more than this."""
-    trigger: Hesitation | None = None
+    trigger: Trigger | None = None
 
 
 @dataclass(frozen=True)
@@ -68,10 +85,10 @@ class Decision(NamedTuple):
 
     token: int
     plain_token: int
-    hesitation: float
-    """0 without a trigger."""
+    signal: float
+    """What the trigger measured: the hesitation, the margin or the largest probability. 0 without one."""
     weight: float
-    """w: 1 without a trigger."""
+    """w: 1 without a trigger, and 0 where a margin or confidence trigger did not fire."""
     triggered: bool
     """The rule applies: the trigger fired, or there is none."""
     contested: bool
@@ -83,8 +100,8 @@ class Decision(NamedTuple):
     def read(cls, record: Tensor) -> list[Self]:
         """Copies a record to the host."""
         return [
-            cls(int(token), int(plain), hesitation, weight, bool(triggered), bool(contested), bool(invalid))
-            for token, plain, hesitation, weight, triggered, contested, invalid in record.tolist()
+            cls(int(token), int(plain), signal, weight, bool(triggered), bool(contested), bool(invalid))
+            for token, plain, signal, weight, triggered, contested, invalid in record.tolist()
         ]
 
 
@@ -96,16 +113,18 @@ class Column(IntEnum):
     LOG_BETA = 2
     HYSTERESIS = 3  # negative: none
     CONTRASTS = 4
-    LAYERS = 5  # 0: no trigger
-    KEYWORD_K = 6
-    KEYWORD_TEMPERATURE = 7
-    MOMENTUM = 8
-    UPDATE_FLOOR = 9
-    SPIKE_WEIGHT = 10
-    SPIKE_THRESHOLD = 11
-    TRIGGER_CENTER = 12
-    TRIGGER_TEMPERATURE = 13
-    MIN_WEIGHT = 14
+    MARGIN_BELOW = 5  # negative: no margin trigger
+    CONFIDENCE_BELOW = 6  # negative: no confidence trigger
+    LAYERS = 7  # 0: no hesitation trigger
+    KEYWORD_K = 8
+    KEYWORD_TEMPERATURE = 9
+    MOMENTUM = 10
+    UPDATE_FLOOR = 11
+    SPIKE_WEIGHT = 12
+    SPIKE_THRESHOLD = 13
+    TRIGGER_CENTER = 14
+    TRIGGER_TEMPERATURE = 15
+    MIN_WEIGHT = 16
 
 
 class Extent(NamedTuple):
@@ -116,16 +135,20 @@ class Extent(NamedTuple):
     plausible_k: int
     layers: int
     keywords: int
+    margin: bool
+    confidence: bool
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Self:
-        triggers = [row.trigger for row in rows if row.trigger]
+        triggers = [row.trigger for row in rows if isinstance(row.trigger, Hesitation)]
         return cls(
             len(rows),
             max(len(row.contrasts) for row in rows),
             max(row.plausible_k or 0 for row in rows),
             max((len(trigger.layers) for trigger in triggers), default=0),
             max((trigger.keyword_k for trigger in triggers), default=0),
+            any(isinstance(row.trigger, Margin) for row in rows),
+            any(isinstance(row.trigger, Confidence) for row in rows),
         )
 
 
@@ -153,7 +176,7 @@ class Rules:
         self.rows = tuple(rows)
 
     def _pack(self, row: Row) -> list[float]:
-        trigger = row.trigger or Hesitation(layers=(), keyword_k=0)
+        trigger = row.trigger if isinstance(row.trigger, Hesitation) else Hesitation(layers=(), keyword_k=0)
         contrasts = [value for pair in row.contrasts if pair[1] for value in pair]
         values = [
             row.main,
@@ -161,6 +184,8 @@ class Rules:
             math.log(row.beta) if row.beta else -math.inf,
             -1.0 if row.hysteresis is None else row.hysteresis,
             len(contrasts) // 2,
+            row.trigger.below if isinstance(row.trigger, Margin) else -1.0,
+            row.trigger.below if isinstance(row.trigger, Confidence) else -1.0,
             len(trigger.layers),
             *(getattr(trigger, column.name.lower()) for column in list(Column)[Column.KEYWORD_K :]),
             *contrasts,

@@ -22,14 +22,7 @@ def step(
     plain = z.argmax(1, keepdim=True)
     invalid = ~(z < math.inf).all(1)
 
-    hesitation, weight = torch.zeros_like(z[:, 0]), torch.ones_like(z[:, 0])
-    triggered = table[:, Column.LAYERS] == 0
-    if extent.layers:
-        assert lens is not None
-        hesitation = torch.where(triggered, 0.0, _hesitation(z, rules, lens))
-        gate = (hesitation - table[:, Column.TRIGGER_CENTER]) / table[:, Column.TRIGGER_TEMPERATURE]
-        weight = torch.where(triggered, 1.0, gate.sigmoid())
-        triggered = triggered | (weight > table[:, Column.MIN_WEIGHT])
+    signal, weight, triggered = _trigger(z, rules, lens)
 
     plausible = (z > -math.inf) & (z >= z.gather(1, plain) + table[:, Column.LOG_BETA, None])
     if extent.plausible_k:
@@ -50,10 +43,34 @@ def step(
     winner = s.argmax(1, keepdim=True)
     stays = s.gather(1, winner) - s.gather(1, plain) <= table[:, Column.HYSTERESIS, None]
     token = torch.where(stays, plain, winner)
-    fields = (token[:, 0], plain[:, 0], hesitation, weight, triggered, contested, invalid)
+    fields = (token[:, 0], plain[:, 0], signal, weight, triggered, contested, invalid)
     record.copy_(torch.stack([field.float() for field in fields], dim=1))
     if scores is not None:
         scores.copy_(s)
+
+
+def _trigger(z: Tensor, rules: Rules, lens: Lens | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's signal, its weight w, and whether it fired."""
+    table, extent = rules.table, rules.extent
+    signal, fired = torch.zeros_like(z[:, 0]), torch.ones_like(z[:, 0], dtype=torch.bool)
+    measured = []
+    if extent.margin:
+        first, second = F.pad(z, (0, 1), value=-math.inf).topk(2).values.unbind(1)
+        measured.append((first - second, table[:, Column.MARGIN_BELOW]))
+    if extent.confidence:
+        measured.append((z.softmax(1).amax(1), table[:, Column.CONFIDENCE_BELOW]))
+    for value, below in measured:
+        signal = torch.where(below >= 0, value, signal)
+        fired = torch.where(below >= 0, value < below, fired)
+    weight = fired.float()
+    if extent.layers:
+        assert lens is not None
+        hesitant = table[:, Column.LAYERS] > 0
+        signal = torch.where(hesitant, _hesitation(z, rules, lens), signal)
+        gate = (signal - table[:, Column.TRIGGER_CENTER]) / table[:, Column.TRIGGER_TEMPERATURE]
+        weight = torch.where(hesitant, gate.sigmoid(), weight)
+        fired = torch.where(hesitant, weight > table[:, Column.MIN_WEIGHT], fired)
+    return signal, weight, fired
 
 
 def _top(z: Tensor, k: Tensor, most: int) -> tuple[Tensor, Tensor]:
