@@ -32,11 +32,11 @@ class Norm(NamedTuple):
 
 
 class Span(NamedTuple):
-    """`count` adjacent packed tokens, which follow the first `cached` tokens of the branch in `row`."""
+    """`fresh` adjacent packed tokens, which follow the first `cached` tokens of the branch in `row`."""
 
     row: int
     cached: int
-    count: int
+    fresh: int
 
 
 @dataclass

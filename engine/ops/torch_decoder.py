@@ -44,19 +44,19 @@ def attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> 
 def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
     """Attention of rotated q [T, heads, head_dim] over the pool, a branch at a time, on torch's kernels."""
     start = 0
-    for row, cached, count in packing.spans:
-        slots = packing.table[row, : cached + count]
+    for row, cached, fresh in packing.spans:
+        slots = packing.table[row, : cached + fresh]
         mixed = F.scaled_dot_product_attention(
-            q[None, start : start + count].transpose(1, 2),
+            q[None, start : start + fresh].transpose(1, 2),
             attention.keys.index_select(1, slots)[None],
             attention.values.index_select(1, slots)[None],
             # `is_causal` would align the mask top-left, which hides the cache.
-            attn_mask=causal_lower_right(count, cached + count) if count > 1 else None,
+            attn_mask=causal_lower_right(fresh, cached + fresh) if fresh > 1 else None,
             scale=attention.scale,
             enable_gqa=True,
         )
-        out[start : start + count] = mixed[0].transpose(0, 1).flatten(1)
-        start += count
+        out[start : start + fresh] = mixed[0].transpose(0, 1).flatten(1)
+        start += fresh
 
 
 def _rotate(x: Tensor, norm: Norm | None, packing: Packing) -> Tensor:
