@@ -1,0 +1,93 @@
+"""Bind-time argument checks of the decoder ops, for backends that hand raw pointers to a kernel.
+
+Each takes its op's arguments and raises a `ValueError` that names the first one to break the contract.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from contrafuse.ops.contract import Attention, Linear, Norm, Packing
+
+MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def check_norm_project(stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> None:
+    if not linears:
+        raise ValueError("linears is empty; give at least one")
+    op = _Op("linears[0].weight", linears[0].weight)
+    tokens, hidden = op.expect("stream", stream, (None, None), torch.float32)
+    op.norm("norm", norm, hidden)
+    outputs = sum(op.linear(f"linears[{i}]", linear, None, hidden) for i, linear in enumerate(linears))
+    op.expect("out", out, (tokens, outputs), op.dtype, torch.float32)
+
+
+def check_project_add(x: Tensor, linear: Linear, stream: Tensor) -> None:
+    op = _Op("linear.weight", linear.weight)
+    tokens, inputs = op.expect("x", x, (None, None), op.dtype)
+    op.expect("stream", stream, (tokens, op.linear("linear", linear, None, inputs)), torch.float32)
+
+
+def check_norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> None:
+    op = _Op("gate.weight", gate.weight)
+    tokens, hidden = op.expect("stream", stream, (None, None), torch.float32)
+    op.norm("norm", norm, hidden)
+    inner = op.linear("gate", gate, None, hidden)
+    op.linear("up", up, inner, hidden)
+    op.expect("out", out, (tokens, inner), op.dtype)
+
+
+def check_attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
+    op = _Op("attention.keys", attention.keys)
+    kv_heads, slots, head_dim = op.expect("attention.keys", attention.keys, (None, None, None), op.dtype)
+    op.expect("attention.values", attention.values, (kv_heads, slots, head_dim), op.dtype)
+    if head_dim % 2:
+        raise ValueError(f"attention.keys has head_dim {head_dim}; the rotation needs an even one")
+    tokens, width = op.expect("out", out, (None, None), op.dtype)
+    if width % (kv_heads * head_dim):
+        raise ValueError(f"out is {width} wide; give a multiple of {kv_heads} KV heads of {head_dim}")
+    op.expect("qkv", qkv, (tokens, width + 2 * kv_heads * head_dim), op.dtype)
+    op.expect("packing.table", packing.table, (None, None), torch.int32)
+    op.expect("packing.rows", packing.rows, (tokens,), torch.int32)
+    op.expect("packing.indices", packing.indices, (tokens,), torch.int32)
+    op.expect("packing.cos", packing.cos, (tokens, head_dim // 2), torch.float32)
+    op.expect("packing.sin", packing.sin, (tokens, head_dim // 2), torch.float32)
+    for name, norm in (("attention.q_norm", attention.q_norm), ("attention.k_norm", attention.k_norm)):
+        if norm is not None:
+            op.norm(name, norm, head_dim)
+
+
+class _Op:
+    """Takes the model's dtype and device from one tensor, and holds an op's other tensors to them."""
+
+    def __init__(self, name: str, first: Tensor) -> None:
+        if first.dtype not in MODEL_DTYPES:
+            raise ValueError(f"{name} is {first.dtype}; give float32, bfloat16 or float16")
+        self.dtype, self.device = first.dtype, first.device
+
+    def expect(self, name: str, x: Tensor, shape: tuple[int | None, ...], *dtypes: torch.dtype) -> torch.Size:
+        """Returns the shape of `x`. None in `shape` stands for any size but 0."""
+        sizes = x.shape
+        if len(sizes) != len(shape) or any(
+            not size or want not in (None, size) for size, want in zip(sizes, shape, strict=True)
+        ):
+            wanted = ", ".join("1 or more" if size is None else str(size) for size in shape)
+            raise ValueError(f"{name} has shape {list(sizes)}; give [{wanted}]")
+        if x.dtype not in dtypes:
+            raise ValueError(f"{name} is {x.dtype}; give {' or '.join(map(str, dict.fromkeys(dtypes)))}")
+        if x.device != self.device:
+            raise ValueError(f"{name} is on {x.device}; move it to {self.device}, where the model is")
+        if not x.is_contiguous():
+            raise ValueError(f"{name} has strides {x.stride()}; give a contiguous tensor")
+        return sizes
+
+    def norm(self, name: str, norm: Norm, size: int) -> None:
+        self.expect(f"{name}.weight", norm.weight, (size,), self.dtype)
+
+    def linear(self, name: str, linear: Linear, outputs: int | None, inputs: int) -> int:
+        """Returns its number of outputs."""
+        outputs, _ = self.expect(f"{name}.weight", linear.weight, (outputs, inputs), self.dtype)
+        if linear.bias is not None:
+            self.expect(f"{name}.bias", linear.bias, (outputs,), self.dtype)
+        return outputs

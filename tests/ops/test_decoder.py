@@ -1,0 +1,144 @@
+"""The decoder's case table on every backend. Each op is bound once and launched on two sets of inputs."""
+
+import dataclasses
+
+import pytest
+import torch
+from decoder_cases import (
+    PASSES,
+    PROJECTIONS,
+    AttendProblem,
+    Tensors,
+    assert_accurate,
+    exact,
+    gated,
+    normalized,
+    projected,
+)
+
+from contrafuse.ops.contract import Linear, Norm
+
+projections = pytest.mark.parametrize("case", PROJECTIONS.values(), ids=PROJECTIONS)
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float16"])
+def tensors(request, backend, place):
+    if backend.name == "native" and request.param == "float16":
+        pytest.skip("the native decoder ops take float32 and bfloat16")
+    return Tensors(getattr(torch, request.param), place)
+
+
+@projections
+def test_norm_project(backend, tensors, case):
+    stream, norm = tensors.unset(case.tokens, case.inputs, dtype=torch.float32), tensors.norm(case.inputs)
+    # The second linear never has a bias, so that one op mixes both kinds.
+    linears = [tensors.linear(n, case.inputs, case.bias and i != 1) for i, n in enumerate(case.outputs)]
+    out = tensors.unset(case.tokens, sum(case.outputs), dtype=torch.float32 if case.logits else None)
+    launch = backend.norm_project(stream, norm, linears, out)
+    for size in (0.3, 500):
+        stream.copy_(size * tensors.noise(*stream.shape))
+        expected = torch.cat([projected(normalized(stream, norm), linear) for linear in linears], dim=1)
+        before = stream.clone()
+        launch()
+        assert_accurate(out, expected, tensors.dtype)
+        assert torch.equal(stream, before)
+    tensors.assert_sentinels()
+
+
+@projections
+def test_project_add(backend, tensors, case):
+    x, linear = (
+        tensors.unset(case.tokens, case.inputs),
+        tensors.linear(case.outputs[0], case.inputs, case.bias),
+    )
+    stream = tensors.of(tensors.noise(case.tokens, case.outputs[0]), torch.float32)
+    launch = backend.project_add(x, linear, stream)
+    for _ in range(2):
+        x.copy_(tensors.noise(*x.shape))
+        before = exact(stream)
+        launch()
+        assert_accurate(exact(stream) - before, projected(x, linear), tensors.dtype)
+    tensors.assert_sentinels()
+
+
+@projections
+def test_norm_gate(backend, tensors, case):
+    stream, norm = tensors.unset(case.tokens, case.inputs, dtype=torch.float32), tensors.norm(case.inputs)
+    gate, up = (tensors.linear(case.outputs[0], case.inputs, case.bias) for _ in range(2))
+    out = tensors.unset(case.tokens, case.outputs[0])
+    launch = backend.norm_gate(stream, norm, gate, up, out)
+    for size in (0.3, 500):
+        stream.copy_(size * tensors.noise(*stream.shape))
+        expected = gated(stream, norm, gate, up)
+        launch()
+        assert_accurate(out, expected, tensors.dtype)
+    tensors.assert_sentinels()
+
+
+def test_norm_gate_saturates(backend, tensors):
+    stream, norm = tensors.of(tensors.noise(2, 32), torch.float32), tensors.norm(32)
+    gate, up = tensors.linear(4, 32, bias=True), tensors.linear(4, 32, bias=False)
+    gate.bias.copy_(torch.tensor([-3000, -100, 100, 3000]))
+    out = tensors.unset(2, 4)
+    backend.norm_gate(stream, norm, gate, up, out)()
+    assert_accurate(out, gated(stream, norm, gate, up), tensors.dtype)
+    assert out[:, :2].abs().max() < 1e-20
+
+
+@pytest.mark.parametrize("case", PASSES.values(), ids=PASSES)
+def test_attend(backend, tensors, case):
+    problem = AttendProblem(case, tensors)
+    launch = backend.attend(problem.qkv, problem.packing, problem.attention, problem.out)
+    for _ in range(2):
+        problem.draw()
+        out, *pools = problem.expected()
+        launch()
+        assert_accurate(problem.out[: problem.real], out, tensors.dtype)
+        for actual, expected in zip(map(exact, problem.attention[:2]), pools, strict=True):
+            if case.padding:  # any padding token may be the last to write their slot
+                actual[:, int(problem.packing.table[0, 0])] = torch.nan
+            assert torch.equal(actual.isnan(), expected.isnan())
+            assert_accurate(actual.nan_to_num(), expected.nan_to_num(), tensors.dtype)
+    tensors.assert_sentinels()
+
+
+@pytest.fixture
+def checking(backend):
+    if backend.name == "torch":
+        pytest.skip("torch checks its own arguments, at launch")
+    return backend
+
+
+def test_binding_names_a_bad_projection_argument(checking, place):
+    make = Tensors(torch.bfloat16, place)
+    stream, norm, linear = make.unset(2, 8, dtype=torch.float32), make.norm(8), make.linear(6, 8, bias=True)
+    out = make.unset(2, 6)
+    for message, op, *arguments in [
+        ("linears is empty", checking.norm_project, stream, norm, [], out),
+        ("stream is torch.bfloat16", checking.norm_project, stream.bfloat16(), norm, [linear], out),
+        (r"out has shape \[2, 6\]; give \[2, 12\]", checking.norm_project, stream, norm, [linear] * 2, out),
+        ("norm.weight has shape", checking.norm_project, stream, Norm(norm.weight[1:], 0.1), [linear], out),
+        ("out is on meta", checking.norm_project, stream, norm, [linear], out.to("meta")),
+        ("x has shape", checking.project_add, out[:0], linear, stream),
+        ("linear.weight has strides", checking.project_add, out, Linear(linear.weight.T), stream),
+        ("linear.weight is torch.float64", checking.project_add, out, Linear(linear.weight.double()), stream),
+        ("up.weight has shape", checking.norm_gate, stream, norm, linear, Linear(linear.weight[1:]), out),
+        ("gate.bias has shape", checking.norm_gate, stream, norm, Linear(linear.weight, out), linear, out),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            op(*arguments)
+
+
+def test_binding_names_a_bad_attention_argument(checking, place):
+    problem = AttendProblem(PASSES["padding"], Tensors(torch.float32, place))
+    qkv, packing, attention, out = problem.qkv, problem.packing, problem.attention, problem.out
+    for message, *arguments in [
+        ("qkv has shape", qkv[1:], packing, attention, out),
+        ("out is 48 wide", qkv, packing, attention, out[:, :48].contiguous()),
+        ("packing.rows is", qkv, dataclasses.replace(packing, rows=packing.rows.long()), attention, out),
+        ("packing.sin has shape", qkv, dataclasses.replace(packing, sin=packing.sin[1:]), attention, out),
+        ("attention.values has shape", qkv, packing, attention._replace(values=attention.values[1:]), out),
+        ("k_norm.weight has shape", qkv, packing, attention._replace(k_norm=Norm(out[0], 0.1)), out),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            checking.attend(*arguments)

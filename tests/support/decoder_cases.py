@@ -1,0 +1,206 @@
+"""One table of cases for the decoder ops of every backend, with references in float64."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional as F
+
+from contrafuse.ops.contract import Attention, Linear, Norm, Packing, Span
+
+# (RMS error / RMS of the reference, largest error / largest reference). Half precision gets a few roundings.
+BOUNDS = {torch.float32: (4e-6, 2e-5), torch.bfloat16: (2**-7, 2**-6), torch.float16: (2**-10, 2**-9)}
+SENTINEL, MARGIN = 1280.0, 128
+
+
+def assert_accurate(actual, expected, dtype):
+    error = actual.double().cpu() - expected
+    rms, largest = BOUNDS[dtype]
+    assert error.square().mean().sqrt() <= rms * expected.square().mean().sqrt()
+    assert error.abs().max() <= largest * expected.abs().max()
+
+
+class Tensors:
+    """Makes seeded tensors, each between two runs of sentinels."""
+
+    def __init__(self, dtype, device):
+        self.dtype, self.device = dtype, device
+        self.generator = torch.Generator().manual_seed(0)
+        self.buffers = []
+
+    def of(self, values, dtype=None):
+        size = values.numel()
+        buffer = torch.full((size + 2 * MARGIN,), SENTINEL, dtype=dtype or self.dtype, device=self.device)
+        self.buffers.append(buffer)
+        return buffer[MARGIN:-MARGIN].view(values.shape).copy_(values)
+
+    def noise(self, *shape):
+        return torch.randn(shape, generator=self.generator)
+
+    def unset(self, *shape, dtype=None):
+        return self.of(torch.full(shape, math.nan), dtype)
+
+    def norm(self, size):
+        return Norm(self.of(1 + 0.3 * self.noise(size)), eps=0.05)
+
+    def linear(self, outputs, inputs, bias):
+        weight = self.of(self.noise(outputs, inputs) / inputs**0.5)
+        return Linear(weight, self.of(self.noise(outputs)) if bias else None)
+
+    def assert_sentinels(self):
+        for buffer in self.buffers:
+            assert (buffer[:MARGIN] == SENTINEL).all() and (buffer[-MARGIN:] == SENTINEL).all()
+
+
+def exact(x):
+    return x.to("cpu", torch.float64, copy=True)
+
+
+def normalized(x, norm):
+    x = exact(x)
+    return x if norm is None else x / (x.square().mean(-1, True) + norm.eps).sqrt() * exact(norm.weight)
+
+
+def projected(x, linear):
+    return exact(x) @ exact(linear.weight).T + (0 if linear.bias is None else exact(linear.bias))
+
+
+def gated(stream, norm, gate, up):
+    hidden = normalized(stream, norm)
+    return F.silu(projected(hidden, gate)) * projected(hidden, up)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`norm_project` takes every entry of `outputs`; `project_add` and `norm_gate` take the first."""
+
+    tokens: int
+    inputs: int
+    outputs: tuple[int, ...]
+    bias: bool = False
+    logits: bool = False
+    """`norm_project` writes float32."""
+
+
+PROJECTIONS = {
+    "one-token": Projection(1, 64, (64, 32, 32)),
+    "tiny": Projection(1, 3, (5,), bias=True),
+    "two-tokens-odd": Projection(2, 77, (51, 17, 3), bias=True),
+    "three-tokens-logits": Projection(3, 96, (211,), logits=True),
+    "four-tokens": Projection(4, 160, (40, 8, 8), bias=True),
+    "five-tokens-long-rows": Projection(5, 1100, (19, 6)),
+    "catch-up": Projection(13, 72, (70, 10, 10), bias=True),
+    "batch-logits": Projection(32, 64, (97,), bias=True, logits=True),
+    "long-rows": Projection(37, 1101, (27, 13), bias=True),
+    "largest-static": Projection(128, 48, (48, 16, 16)),
+    "prefill-odd": Projection(200, 67, (45, 15, 15), bias=True),
+}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Span i is branch i + 1; row 0 of the table belongs to padding tokens."""
+
+    spans: tuple[tuple[int, int], ...]
+    """(cached, fresh)"""
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 16
+    norms: bool = False
+    shared: int = 0
+    """Every branch has the first one's first slots, whether it wrote them earlier or writes them now."""
+    padding: int = 0
+    saturated: bool = False
+
+
+PASSES = {
+    "first-token": Pass(((0, 1),)),
+    "decode": Pass(((37, 1),), heads=9, kv_heads=3, head_dim=64),
+    "decode-long": Pass(((530, 1),), heads=3, kv_heads=1, head_dim=64),
+    "decode-ungrouped": Pass(((16, 1), (15, 1)), heads=2, kv_heads=2, head_dim=80),
+    "decode-wide-group": Pass(((70, 1),), heads=7, kv_heads=1, head_dim=128, norms=True),
+    "decode-odd-head": Pass(((9, 1), (3, 2)), heads=3, kv_heads=3, head_dim=22, norms=True),
+    "shared-prefix": Pass(((45, 1), (50, 1), (40, 1)), head_dim=64, shared=40),
+    "padding": Pass(((20, 1), (5, 2)), padding=5),
+    "catch-up": Pass(((66, 1), (60, 7), (30, 19)), heads=3, kv_heads=1, head_dim=80, shared=25),
+    "prefix-written-now": Pass(((0, 21), (17, 6), (17, 1)), norms=True, shared=17),
+    "saturated-decode": Pass(((150, 1), (3, 1)), saturated=True),
+    "saturated-prefill": Pass(((70, 20),), heads=2, kv_heads=1, saturated=True),
+    "prefill-wide-head": Pass(((3, 33),), heads=2, kv_heads=1, head_dim=128, norms=True),
+    "prefill-odd-head": Pass(((2, 30),), heads=1, kv_heads=1, head_dim=22),
+    "prefill": Pass(((0, 171), (150, 29)), heads=2, kv_heads=1, shared=150),
+}
+
+
+class AttendProblem:
+    """The arguments of `attend` for a pass. `draw` rewrites them in place, slots included."""
+
+    def __init__(self, case, tensors):
+        self.case, self.tensors = case, tensors
+        spans = [Span(row, *span) for row, span in enumerate(case.spans, 1)] + [Span(0, 0, 1)] * case.padding
+        rows = torch.tensor([row for row, _, fresh in spans for _ in range(fresh)])
+        indices = torch.tensor([cached + i for _, cached, fresh in spans for i in range(fresh)])
+        tokens, dim = len(rows), case.head_dim
+        self.real = tokens - case.padding
+        table = torch.zeros(len(case.spans) + 1, int(indices.max()) + 4)
+        self.packing = Packing(
+            *(tensors.of(x, torch.int32) for x in (table, rows, indices)),
+            *(tensors.unset(tokens, dim // 2, dtype=torch.float32) for _ in range(2)),
+            spans,
+        )
+        self.attention = Attention(
+            *(tensors.unset(case.kv_heads, table.numel(), dim) for _ in range(2)),
+            0.5 if case.saturated else dim**-0.5,
+            *(tensors.norm(dim) if case.norms else None for _ in range(2)),
+        )
+        self.qkv = tensors.unset(tokens, (case.heads + 2 * case.kv_heads) * dim)
+        self.out = tensors.unset(tokens, case.heads * dim)
+
+    def draw(self):
+        case, packing, tensors = self.case, self.packing, self.tensors
+        table = torch.randperm(packing.table.numel(), generator=tensors.generator).view(packing.table.shape)
+        table[2:, : case.shared] = table[1, : case.shared]
+        packing.table.copy_(table)
+        written = table[packing.rows.cpu(), packing.indices.cpu()]
+        cached = torch.cat([table[row, :count] for row, count, _ in packing.spans])
+        for pool in (self.attention.keys, self.attention.values):
+            contents = torch.full(pool.shape, math.nan)
+            contents[:, cached] = self._activations(*pool.shape)[:, cached]
+            contents[:, written] = math.nan
+            pool.copy_(contents)
+        self.qkv.copy_(self._activations(*self.qkv.shape))
+        angles = 3 * tensors.noise(*packing.cos.shape)
+        if case.saturated:
+            # Quarter turns of whole numbers are exact, so scores in the hundreds amplify no rounding.
+            angles = angles.round().double() * math.pi / 2
+        packing.cos.copy_(angles.cos().round(decimals=6))
+        packing.sin.copy_(angles.sin().round(decimals=6))
+        self.out.fill_(math.nan)
+
+    def _activations(self, *shape):
+        noise = self.tensors.noise(*shape)
+        return (6 * noise).round() if self.case.saturated else noise
+
+    def expected(self):
+        """The output of the real tokens, the keys and the values. Call it before the launch."""
+        case, attention = self.case, self.attention
+        table, rows, indices = (
+            x.cpu() for x in (self.packing.table, self.packing.rows, self.packing.indices)
+        )
+        heads = exact(self.qkv).unflatten(1, (-1, case.head_dim))
+        q, k, v = heads.split([case.heads, case.kv_heads, case.kv_heads], dim=1)
+        q, k = self._rotated(q, attention.q_norm), self._rotated(k, attention.k_norm)
+        keys, values = exact(attention.keys), exact(attention.values)
+        for t in range(self.real):
+            keys[:, table[rows[t], indices[t]]], values[:, table[rows[t], indices[t]]] = k[t], v[t]
+        out = []
+        for t in range(self.real):
+            slots = table[rows[t], : indices[t] + 1]
+            scores = q[t].unflatten(0, (case.kv_heads, -1)) @ keys[:, slots].mT * attention.scale
+            out.append((scores.softmax(-1) @ values[:, slots]).flatten())
+        return torch.stack(out), keys, values
+
+    def _rotated(self, x, norm):
+        turn = torch.complex(exact(self.packing.cos), exact(self.packing.sin))
+        turned = torch.complex(*normalized(x, norm).chunk(2, dim=-1)) * turn[:, None]
+        return torch.cat([turned.real, turned.imag], dim=-1)
