@@ -77,12 +77,12 @@ def test_norm_gate(backend, tensors, case):
 
 def test_norm_gate_saturates(backend, tensors):
     stream, norm = tensors.of(tensors.noise(2, 32), torch.float32), tensors.norm(32)
-    gate, up = tensors.linear(4, 32, bias=True), tensors.linear(4, 32, bias=False)
-    gate.bias.copy_(torch.tensor([-3000, -100, 100, 3000]))
-    out = tensors.unset(2, 4)
+    gate, up = tensors.linear(64, 32, bias=True), tensors.linear(64, 32, bias=False)
+    gate.bias.copy_(torch.tensor([-3000, -100, 100, 3000]).repeat_interleave(16))
+    out = tensors.unset(2, 64)
     backend.norm_gate(stream, norm, gate, up, out)()
     assert_accurate(out, gated(stream, norm, gate, up), tensors.dtype)
-    assert out[:, :2].abs().max() < 1e-20
+    assert out[:, :32].abs().max() < 1e-20
 
 
 @pytest.mark.parametrize("case", PASSES.values(), ids=PASSES)

@@ -84,7 +84,7 @@ class Projection:
 
 PROJECTIONS = {
     "one-token": Projection(1, 64, (64, 32, 32)),
-    "tiny": Projection(1, 3, (5,), bias=True),
+    "tiny": Projection(1, 3, (61, 1), bias=True),
     "two-tokens-odd": Projection(2, 77, (51, 17, 3), bias=True),
     "three-tokens-logits": Projection(3, 96, (211,), logits=True),
     "four-tokens": Projection(4, 160, (40, 8, 8), bias=True),
