@@ -1,0 +1,82 @@
+"""Named, frozen settings whose annotations say what each field accepts."""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cache
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin, get_type_hints
+
+from contrafuse.errors import InputError
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float = -math.inf
+    high: float = math.inf
+    open_low: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        return self.low <= value <= self.high and not (self.open_low and value == self.low)
+
+    def __str__(self) -> str:
+        if self.high < math.inf:
+            return f"from {self.low} to {self.high}"
+        return f"above {self.low}" if self.open_low else f"of at least {self.low}"
+
+
+Weight = Annotated[float, Range(0)]
+Positive = Annotated[float, Range(0, open_low=True)]
+Share = Annotated[float, Range(0, 1)]
+Count = Annotated[int, Range(1)]
+Seed = Annotated[int, Range(0, 2**63 - 1)]
+
+
+@dataclass(frozen=True)
+class Parameters:
+    name: ClassVar[str] = "custom"
+
+    def __post_init__(self) -> None:
+        for key, hint in hints(type(self)).items():
+            check(f"{self.name}: {key}", getattr(self, key), hint)
+
+
+@cache
+def hints(kind: type[Parameters]) -> dict[str, Any]:
+    declared = get_type_hints(kind, include_extras=True)
+    return {field.name: declared[field.name] for field in fields(kind)}
+
+
+def check(what: str, value: object, hint: Any) -> None:
+    if not accepts(hint, value):
+        raise InputError(f"{what} must be {_describe(hint)}, not {value!r}")
+
+
+def accepts(hint: Any, value: Any) -> bool:
+    origin, args = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return any(accepts(arg, value) for arg in args)
+    if origin is Annotated:
+        return accepts(args[0], value) and value in args[1]
+    if origin is Literal:
+        return value in args
+    if hint in (int, float):
+        number = isinstance(value, Integral if hint is int else Real) and not isinstance(value, bool)
+        return number and math.isfinite(value)
+    if origin in (tuple, list):
+        return isinstance(value, tuple | list) and (
+            hint != tuple[int, ...] or all(type(x) is int for x in value)
+        )
+    return hint is Any or not isinstance(origin or hint, type) or isinstance(value, origin or hint)
+
+
+def _describe(hint: Any) -> str:
+    origin, args = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return " or ".join(map(_describe, args))
+    if origin is Annotated:
+        return f"{_describe(args[0])} {args[1]}"
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, args))
+    words = {int: "an integer", float: "a finite number", str: "text", tuple: "a list", NoneType: "None"}
+    return words.get(origin or hint) or f"a {(origin or hint).__name__}"

@@ -1,0 +1,15 @@
+"""Decoding without a contrast."""
+
+from dataclasses import dataclass
+
+from contrafuse.methods.plan import Context, Method, Plan
+
+
+@dataclass(frozen=True)
+class Plain(Method):
+    """What `model.generate` does."""
+
+    name = "plain"
+
+    def plan(self, context: Context) -> Plan:
+        return Plan()

@@ -1,0 +1,108 @@
+"""What every method lowers to. A method is data: the step loop never asks which one it runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from PIL.Image import Image
+from torch import Tensor
+
+from contrafuse.errors import InputError
+from contrafuse.methods.parameters import Count, Parameters, Share, check
+from contrafuse.triton_kernels.rules import Trigger
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a branch's prompt differs from the request. With a name alone, it is the request as given."""
+
+    name: str
+    query: str | Callable[[str], str] | None = None
+    """A template in which `{query}` stands for the query, or a function of the query."""
+    system: str | None = None
+    """Replaces the system message."""
+    image: Callable[[Image], Image] | None = None
+    """Applied to each original RGB image, before the processor."""
+    pixels: Callable[[Tensor], Tensor] | None = None
+    """Applied to the request's normalised `pixel_values`, in float32, once the branch is first needed."""
+    without_image: bool = False
+
+    @property
+    def alters_image(self) -> bool:
+        return bool(self.image or self.pixels or self.without_image)
+
+    def rewrite(self, query: str) -> str:
+        if callable(self.query):
+            return self.query(query)
+        return query if self.query is None else self.query.replace("{query}", query)
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A branch and its a in s = z_main + a · (z_main − z_branch)."""
+
+    variant: Variant
+    weight: float | Callable[[int], float]
+    """A number, or a function of the step, which counts from 1."""
+
+    def at(self, step: int) -> float:
+        return self.weight(step) if callable(self.weight) else self.weight
+
+
+@dataclass(frozen=True)
+class Chance:
+    """A trigger that ignores the model: it fires, with w = 1, on a random share of the steps."""
+
+    rate: float
+    seed: int
+
+
+AS_GIVEN = Variant("main")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Branches, weights, a mask and a trigger. A step whose trigger does not fire is plain decoding."""
+
+    contrasts: tuple[Contrast, ...] = ()
+    main: Variant = AS_GIVEN
+    plausible_k: int | None = None
+    beta: float = 0.0
+    trigger: Trigger | Chance | None = None
+    hysteresis: float | None = None
+    ride_along: bool = False
+    """Run the contrast branches in every pass, although they are behind a trigger."""
+
+    def __post_init__(self) -> None:
+        check("plausible_k", self.plausible_k, Count | None)
+        check("beta", self.beta, Share)
+        # A branch of weight 0 can change nothing, so it is never built.
+        object.__setattr__(self, "contrasts", tuple(c for c in self.contrasts if c.weight != 0))
+        names = [variant.name for variant in self.variants]
+        if len(set(names)) < len(names):
+            raise InputError(f"the branches {names} repeat a name; give each its own")
+
+    @property
+    def variants(self) -> list[Variant]:
+        return [self.main, *(contrast.variant for contrast in self.contrasts)]
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.contrasts or self.plausible_k or self.beta or self.trigger)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a method may know about the model and the request."""
+
+    depth: int
+    """The number of decoder layers."""
+    candidates: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Method(Parameters, ABC):
+    """Subclass this as a frozen dataclass to define a contrast."""
+
+    @abstractmethod
+    def plan(self, context: Context) -> Plan: ...
