@@ -82,7 +82,7 @@ def test_norm_gate_saturates(backend, tensors):
     out = tensors.unset(2, 64)
     backend.norm_gate(stream, norm, gate, up, out)()
     assert_accurate(out, gated(stream, norm, gate, up), tensors.dtype)
-    assert out[:, :32].abs().max() < 1e-20
+    assert exact(out)[:, :32].abs().max() < 1e-20
 
 
 @pytest.mark.parametrize("case", PASSES.values(), ids=PASSES)
