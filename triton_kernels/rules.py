@@ -17,6 +17,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+MOST_KEYWORDS = 256
+_FLOAT32 = torch.finfo(torch.float32)
+
 
 @dataclass(frozen=True)
 class Hesitation:
@@ -58,7 +61,7 @@ class Row:
     main: int
     """Its row of the main logits, and of `Lens.states`."""
     contrasts: tuple[tuple[int, float], ...] = ()
-    """For each contrast branch, its row of the other logits and its weight a."""
+    """For each contrast branch, its row of the other logits and its weight a ≥ 0. Weight 0 is not read."""
     plausible_k: int | None = None
     beta: float = 0.0
     hysteresis: float | None = None
@@ -140,6 +143,8 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Self:
+        if not rows:
+            raise ValueError("rules need at least one row")
         triggers = [row.trigger for row in rows if isinstance(row.trigger, Hesitation)]
         return cls(
             len(rows),
@@ -152,11 +157,20 @@ class Extent(NamedTuple):
         )
 
 
+class Reach(NamedTuple):
+    """How many main rows, other rows and lens layers there are for a row to name."""
+
+    main: float = math.inf
+    others: float = math.inf
+    layers: float = math.inf
+
+
 class Rules:
     """Rows packed into one float32 device table, which `load` rewrites in place under a CUDA graph."""
 
     def __init__(self, rows: Sequence[Row], device: torch.device | str) -> None:
         self.extent = Extent.of(rows)
+        self.reach = Reach()
         self.layers_at = len(Column) + 2 * self.extent.contrasts
         self.table = torch.empty(
             len(rows), self.layers_at + self.extent.layers, dtype=torch.float32, device=device
@@ -171,9 +185,25 @@ class Rules:
         extent = Extent.of(rows)
         if extent.rows != self.extent.rows or any(a > b for a, b in zip(extent, self.extent, strict=True)):
             raise ValueError(f"rows of {extent} do not fit rules of {self.extent}; make new Rules")
+        for row in rows:
+            _check_parameters(row)
+            _check_indices(row, self.reach)
+        if self.table.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "rules cannot be loaded during CUDA graph capture; make the same call before it"
+            )
         packed = torch.tensor([self._pack(row) for row in rows], dtype=torch.float32)
         self.table.copy_(packed, non_blocking=True)
         self.rows = tuple(rows)
+
+    def confine(self, reach: Reach) -> None:
+        """Refuses rows, present and future, that name anything beyond `reach`. Binding calls this.
+
+        A replayed graph runs no check of its own, so `load` is the last place to catch such a row.
+        """
+        for row in self.rows:
+            _check_indices(row, reach)
+        self.reach = Reach(*map(min, self.reach, reach))
 
     def _pack(self, row: Row) -> list[float]:
         trigger = row.trigger if isinstance(row.trigger, Hesitation) else Hesitation(layers=(), keyword_k=0)
@@ -192,3 +222,41 @@ class Rules:
         ]
         values += [0] * (self.layers_at - len(values))
         return [*values, *trigger.layers, *[0] * (self.extent.layers - len(trigger.layers))]
+
+
+def _check_indices(row: Row, reach: Reach) -> None:
+    layers = row.trigger.layers if isinstance(row.trigger, Hesitation) else ()
+    others = [index for index, weight in row.contrasts if weight]
+    for name, indices, count in zip(
+        ("main row", "contrast row", "lens layer"), ([row.main], others, layers), reach, strict=True
+    ):
+        for index in indices:
+            if not 0 <= index < count:
+                raise ValueError(f"{name} {index} is outside [0, {count}), which these rules are bound to")
+
+
+def _check_parameters(row: Row) -> None:
+    def require(name: str, value: float, low: float, high: float = math.inf) -> None:
+        if not low <= value <= high:
+            raise ValueError(f"{name} is {value}; it must be from {low:g} to {high:g}")
+
+    for _, weight in row.contrasts:
+        require("a contrast's weight", weight, 0, _FLOAT32.max)
+    require("beta", row.beta, 0, 1)
+    if row.plausible_k is not None:
+        require("plausible_k", row.plausible_k, 1)
+    if row.hysteresis is not None:
+        require("hysteresis", row.hysteresis, 0)
+    trigger = row.trigger
+    if isinstance(trigger, Hesitation):
+        require("the number of lens layers", len(trigger.layers), 3)
+        require("keyword_k", trigger.keyword_k, 1, MOST_KEYWORDS)
+        for name in ("keyword_temperature", "trigger_temperature"):
+            require(name, getattr(trigger, name), _FLOAT32.tiny)
+        for name in ("momentum", "min_weight"):
+            require(name, getattr(trigger, name), 0, 1)
+        for name in ("update_floor", "spike_weight", "spike_threshold"):
+            require(name, getattr(trigger, name), 0)
+        require("trigger_center", trigger.trigger_center, -math.inf)
+    elif trigger is not None:
+        require("a trigger's `below`", trigger.below, 0)

@@ -41,7 +41,9 @@ def step(
     s = torch.where(plausible | ~triggered[:, None], s, -math.inf)
 
     winner = s.argmax(1, keepdim=True)
-    stays = s.gather(1, winner) - s.gather(1, plain) <= table[:, Column.HYSTERESIS, None]
+    best, held = s.gather(1, winner), s.gather(1, plain)
+    lead = torch.where(best == held, 0.0, best - held)  # both are +inf where a contrast branch has −inf
+    stays = lead <= table[:, Column.HYSTERESIS, None]
     token = torch.where(stays, plain, winner)
     fields = (token[:, 0], plain[:, 0], signal, weight, triggered, contested, invalid)
     record.copy_(torch.stack([field.float() for field in fields], dim=1))
@@ -76,7 +78,7 @@ def _trigger(z: Tensor, rules: Rules, lens: Lens | None) -> tuple[Tensor, Tensor
 def _top(z: Tensor, k: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """The ids of each row's `most` largest logits in order, and which of them are among its first k."""
     # `topk` breaks ties as it likes, so rank keys that hold the value above the reversed id.
-    bits = (z + 0.0).view(torch.int32).long()  # adding 0 turns −0 into +0
+    bits = torch.where(z == 0, 0, z.view(torch.int32)).long()  # −0 ties with +0
     ids = torch.arange(z.shape[1], device=z.device)
     keys = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits) * 2**32 - ids
     ranked = keys.topk(min(most, z.shape[1])).indices
