@@ -1,0 +1,106 @@
+"""Compiles the very launches that a function makes, for GPUs that this machine need not have.
+
+    def scenario():  # at the top level of a test module; CPU tensors will do, since nothing runs
+        bind_something(torch.empty(...))()
+
+    for kernel in compiled(scenario):
+        assert kernel.spilled == 0
+
+The function runs once for each architecture, in a child process without the interpreter. Triton's own
+launcher specialises the arguments there, so alignment hints and constants are those of a real launch.
+"""
+
+import inspect
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+ARCHITECTURES = (80, 90)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    architecture: int
+    registers: int
+    spilled: int
+    """Bytes of stack for each thread."""
+    shared: int
+    """Bytes of shared memory."""
+    ptx: str
+
+    def __repr__(self):
+        return f"{self.name} for sm_{self.architecture}"
+
+    @property
+    def load_widths(self):
+        """The bits that each global load instruction reads, asynchronous copies included."""
+        loads = re.findall(r"\bld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", self.ptx)
+        copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global[^;]*?\],\s*\[[^\]]*\],\s*(\w+)", self.ptx)
+        return [int(lanes or 1) * int(bits) for lanes, bits in loads] + [8 * int(n, 0) for n in copies]
+
+
+@cache
+def compiled(scenario, *arguments):
+    """Every distinct kernel that `scenario(*arguments)` launches. The arguments must survive JSON."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    with tempfile.NamedTemporaryFile("r") as report:
+        job = [inspect.getfile(scenario), scenario.__name__, json.dumps(arguments), report.name]
+        child = subprocess.run(
+            [sys.executable, __file__, *job], env=environment, capture_output=True, text=True
+        )
+        assert child.returncode == 0, child.stderr
+        kernels = [Kernel(**fields) for fields in json.load(report)]
+    assert kernels, f"{scenario.__name__} launched no kernel"
+    return kernels
+
+
+def _compile(scenario, architecture):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+            get_current_device=lambda: architecture,  # Triton keeps its kernels by device
+            get_current_stream=lambda device: 0,
+        )
+    )
+    launch, binaries = triton.JITFunction.run, {}
+
+    def compile_only(function, *args, warmup, **kwargs):
+        binary = launch(function, *args, warmup=True, **kwargs)
+        binaries[binary.hash] = binary
+
+    triton.JITFunction.run = compile_only
+    scenario()
+    triton.JITFunction.run = launch
+
+    for binary in binaries.values():
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            Path(cubin.name).write_bytes(binary.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name])
+        registers, stack = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
+        yield Kernel(binary.name, architecture, registers, stack, binary.metadata.shared, binary.asm["ptx"])
+
+
+def _main(path, name, arguments, report):
+    function = runpy.run_path(path)[name]
+    kernels = [
+        asdict(kernel)
+        for architecture in ARCHITECTURES
+        for kernel in _compile(lambda: function(*json.loads(arguments)), architecture)
+    ]
+    Path(report).write_text(json.dumps(kernels))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
