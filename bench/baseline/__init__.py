@@ -1,0 +1,14 @@
+"""Each method as a careful researcher would write it on transformers.
+
+Every branch has its own image encoding, KV cache and forward passes. This is both the yardstick of the
+benchmarks and the oracle of the tests, so it shares no logic with the engine: of a method it reads only
+the name and the fields.
+"""
+
+from contrafuse.bench.baseline.batched import decode_batched
+from contrafuse.bench.baseline.choice import Choice, choose
+from contrafuse.bench.baseline.loop import decode, generate
+from contrafuse.bench.baseline.prompts import branch_inputs
+from contrafuse.bench.baseline.trace import Step, Trace
+
+__all__ = ["Choice", "Step", "Trace", "branch_inputs", "choose", "decode", "decode_batched", "generate"]

@@ -1,0 +1,116 @@
+"""The strongest do-it-yourself peer: all branches as one left-padded batch, eager or compiled."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import StaticCache
+
+from contrafuse.bench.baseline.branch import PER_TOKEN_INPUTS, Branch
+from contrafuse.bench.baseline.formulas import Method
+from contrafuse.bench.baseline.loop import Inputs, prompt_of, run
+from contrafuse.bench.baseline.picker import Picker
+from contrafuse.bench.baseline.prompts import Prompt, branch_names
+from contrafuse.bench.baseline.trace import Trace
+
+_CAPACITY_STEP = 128
+# A CUDA graph is tied to the cache's addresses, so the next call has to find the same cache.
+_STATIC_CACHES: WeakKeyDictionary[Any, dict[tuple[Any, ...], StaticCache]] = WeakKeyDictionary()
+
+
+def decode_batched(
+    model: Any,
+    inputs: Inputs,
+    method: Method,
+    max_new_tokens: int,
+    compiled: bool = False,
+    *,
+    eos_token_ids: Collection[int] | None = None,
+    explain: bool = False,
+) -> Trace:
+    """Greedy `decode` in one forward pass a token, with HTDC's probes riding in every pass.
+
+    With `compiled`, decoding runs on a static cache under `torch.compile`. The cache stays with the model,
+    and later calls reuse the compiled step if they have as many branches and their prompt plus
+    `max_new_tokens` rounds up to the same multiple of 128.
+    """
+    branches = BatchedBranches(model, inputs, method, max_new_tokens if compiled else None)
+    return run(model, branches, Picker(method), max_new_tokens, eos_token_ids, explain=explain)
+
+
+class BatchedBranches:
+    """`static_room` is how many new tokens the static cache must hold, or None for the eager variant."""
+
+    def __init__(self, model: Any, inputs: Inputs, method: Method, static_room: int | None) -> None:
+        self.model, self.inputs, self.method, self.static_room = model, inputs, method, static_room
+        self.names = branch_names(method)
+        self.forward_passes, self.startup_s = 0, 0.0
+        self.static_mask: Tensor | None = None
+
+    def main(self, tokens: Sequence[int], hidden: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        if not tokens:
+            self.batch = self._start()
+        step, forward = self.batch.next_inputs(tokens[-1:]), _forward
+        if tokens and self.static_mask is not None:
+            step["attention_mask"], forward = self.static_mask, _compiled_forward(self.model.device.type)
+            torch.compiler.cudagraph_mark_step_begin()
+        logits, states = forward(self.model, step, hidden)
+        self.logits = logits.to(torch.float32, copy=True)  # a CUDA graph overwrites its outputs
+        self.forward_passes += 1
+        return self.logits[0], states
+
+    def contrast(self, name: str, tokens: Sequence[int]) -> Tensor:
+        return self.logits[self.names.index(name)]
+
+    def prompt_ids(self) -> Tensor:
+        ids: Tensor = self.batch.prompt["input_ids"][:1]
+        return ids
+
+    def _start(self) -> Branch:
+        prompt = _collate([prompt_of(name, self.inputs, self.method) for name in self.names])
+        if self.static_room is None:
+            return Branch(self.model, prompt)
+        rows, length = prompt["input_ids"].shape
+        capacity = -(-(length + self.static_room) // _CAPACITY_STEP) * _CAPACITY_STEP
+        # Causality hides the slots that are not written yet, so one mask serves every step.
+        mask = pad(prompt["attention_mask"], (0, capacity - length), value=1)
+        self.static_mask = mask.to(self.model.device)
+        return Branch(self.model, prompt, _empty_static_cache(self.model, rows, capacity))
+
+
+def _collate(prompts: list[Prompt]) -> dict[str, Tensor]:
+    length = max(prompt["input_ids"].shape[1] for prompt in prompts)
+    filler = int(prompts[0]["input_ids"][0, -1])  # masked out, so any token but an image placeholder does
+    columns: dict[str, list[Tensor]] = {}
+    for prompt in prompts:
+        for name, value in {"attention_mask": torch.ones_like(prompt["input_ids"]), **prompt}.items():
+            if name == "input_ids" or name in PER_TOKEN_INPUTS:
+                value = pad(value, (length - value.shape[1], 0), value=filler if name == "input_ids" else 0)
+            columns.setdefault(name, []).append(value)
+    return {name: torch.cat(values) for name, values in columns.items()}
+
+
+def _empty_static_cache(model: Any, rows: int, capacity: int) -> StaticCache:
+    caches = _STATIC_CACHES.setdefault(model, {})
+    key = (rows, capacity, model.dtype, model.device)
+    if key in caches:
+        caches[key].reset()
+    else:
+        caches[key] = StaticCache(config=model.config, max_cache_len=capacity)
+    return caches[key]
+
+
+def _forward(model: Any, step: dict[str, Any], hidden: bool) -> tuple[Tensor, Sequence[Tensor]]:
+    output = model(**step, logits_to_keep=1, output_hidden_states=hidden)
+    return output.logits[:, -1], output.hidden_states
+
+
+@cache
+def _compiled_forward(device_type: str) -> Callable[..., tuple[Tensor, Sequence[Tensor]]]:
+    # With fullgraph, a step that cannot be compiled fails instead of being timed as if it had been.
+    mode = "reduce-overhead" if device_type == "cuda" else None
+    return torch.compile(_forward, mode=mode, fullgraph=True, dynamic=False)

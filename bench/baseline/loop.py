@@ -1,0 +1,172 @@
+"""The decoding loop, with one forward pass for each branch."""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from contrafuse.bench.baseline.branch import Branch
+from contrafuse.bench.baseline.formulas import Method
+from contrafuse.bench.baseline.picker import LogitsProcessors, Picker
+from contrafuse.bench.baseline.prompts import Messages, Prompt, branch_names, deferred_inputs, noised
+from contrafuse.bench.baseline.trace import Trace
+from contrafuse.bench.baseline.trigger import Trigger
+
+Inputs = Mapping[str, Prompt | Callable[[], Prompt]]
+"""Each branch's processor output by name, or a function that makes it when it is first needed."""
+
+
+class Branches(Protocol):
+    """A way to get each branch's float32 logits after all of `tokens`. A step calls `main` first."""
+
+    forward_passes: int
+    startup_s: float
+    """Time spent so far on starting contrast branches."""
+
+    def main(self, tokens: Sequence[int], hidden: bool) -> tuple[Tensor, Sequence[Tensor]]: ...
+
+    def contrast(self, name: str, tokens: Sequence[int]) -> Tensor: ...
+
+    def prompt_ids(self) -> Tensor: ...
+
+
+class SeparateBranches:
+    """A branch starts when it is first asked for logits, and catches up in one pass."""
+
+    def __init__(self, model: Any, inputs: Inputs, method: Method) -> None:
+        self.model, self.inputs, self.method = model, inputs, method
+        self.main_name = branch_names(method)[0]
+        self.running: dict[str, Branch] = {}
+        self.forward_passes, self.startup_s = 0, 0.0
+
+    def main(self, tokens: Sequence[int], hidden: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        output = self._catch_up(self.main_name, tokens, hidden)
+        return output.logits[0, -1].float(), output.hidden_states
+
+    def contrast(self, name: str, tokens: Sequence[int]) -> Tensor:
+        began = None if name in self.running else now(self.model)
+        logits: Tensor = self._catch_up(name, tokens, hidden=False).logits[0, -1].float()
+        if began is not None:
+            self.startup_s += now(self.model) - began
+        return logits
+
+    def prompt_ids(self) -> Tensor:
+        ids: Tensor = self.running[self.main_name].prompt["input_ids"]
+        return ids
+
+    def _catch_up(self, name: str, tokens: Sequence[int], hidden: bool) -> Any:
+        if name not in self.running:
+            self.running[name] = Branch(self.model, prompt_of(name, self.inputs, self.method))
+        branch = self.running[name]
+        self.forward_passes += 1
+        return branch.extend(tokens[branch.fed :], hidden=hidden)
+
+
+def prompt_of(name: str, inputs: Inputs, method: Method) -> Prompt:
+    if name == "noised" and name not in inputs:
+        return noised(prompt_of("main", inputs, method), method)
+    if name not in inputs:
+        raise ValueError(f"inputs lack {method.name}'s branch {name!r}; add it or use branch_inputs")
+    prompt = inputs[name]
+    return prompt() if callable(prompt) else prompt
+
+
+def now(model: Any) -> float:
+    if model.device.type == "cuda":
+        torch.cuda.synchronize(model.device)
+    return time.perf_counter()
+
+
+@torch.inference_mode()
+def run(
+    model: Any,
+    branches: Branches,
+    picker: Picker,
+    max_new_tokens: int,
+    eos_token_ids: Collection[int] | None,
+    caller_ids: Tensor | None = None,
+    explain: bool = False,
+) -> Trace:
+    if eos_token_ids is None:
+        eos = model.generation_config.eos_token_id
+        eos_token_ids = [eos] if isinstance(eos, int) else eos or ()
+    began = previous = now(model)
+    main_name = branch_names(picker.method)[0]
+    trigger, trace = Trigger(model, picker.method), Trace()
+    tokens: list[int] = []
+
+    for _ in range(max_new_tokens):
+        distances: list[float] | None = [] if explain else None
+        startup_before = branches.startup_s
+        main, hidden = branches.main(tokens, trigger.needs_hidden)
+        verdict = trigger.judge(main, hidden, distances)
+        logits = {main_name: main} | {name: branches.contrast(name, tokens) for name in verdict.coefficients}
+        history = (branches.prompt_ids() if caller_ids is None else caller_ids).view(1, -1)
+        if picker.processors or picker.warpers:
+            history = torch.cat([history, history.new_tensor([tokens])], dim=1).to(main.device)
+        trace.steps.append(picker.pick(logits, verdict, history, distances))
+
+        current = now(model)
+        if tokens:
+            startup = branches.startup_s - startup_before
+            trace.prefill_s += startup
+            trace.decode_s.append(current - previous - startup)
+        else:
+            trace.prefill_s = trace.first_token_s = current - began
+        previous = current
+        tokens.append(trace.steps[-1].token_id)
+        if tokens[-1] in eos_token_ids:
+            break
+
+    trace.forward_passes, trace.total_s = branches.forward_passes, previous - began
+    return trace
+
+
+def decode(
+    model: Any,
+    inputs: Inputs,
+    method: Method,
+    max_new_tokens: int,
+    *,
+    eos_token_ids: Collection[int] | None = None,
+    processors: LogitsProcessors | None = None,
+    warpers: LogitsProcessors | None = None,
+    generator: torch.Generator | None = None,
+    caller_ids: Tensor | None = None,
+    explain: bool = False,
+) -> Trace:
+    """Decodes one request from its branches' inputs. A missing "noised" is derived from "main".
+
+    `eos_token_ids` defaults to the model's; nothing else is read from its generation config. With a
+    `generator`, tokens are sampled after `warpers`. Processors and warpers see `caller_ids` (by default the
+    main branch's prompt) and the generated tokens. Processors must keep no state, since a contrasted step
+    calls them on the plain logits too.
+    """
+    if warpers and generator is None:
+        raise ValueError("warpers apply only to sampling; pass a generator too")
+    picker = Picker(method, processors or (), warpers or (), generator)
+    branches = SeparateBranches(model, inputs, method)
+    return run(model, branches, picker, max_new_tokens, eos_token_ids, caller_ids, explain)
+
+
+def generate(
+    model: Any,
+    processor: Any,
+    messages: Messages,
+    method: Method,
+    max_new_tokens: int,
+    *,
+    processor_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Trace:
+    """`decode`, with its options, on a conversation. Preprocessing is timed as part of the prefill."""
+    inputs = deferred_inputs(processor, messages, method, processor_kwargs)
+    watched = options.get("processors") or options.get("warpers")
+    if watched and "main" not in inputs and options.get("caller_ids") is None:
+        # The main branch is a wrapped prompt, but the processors see the conversation as it was given.
+        as_given = deferred_inputs(processor, messages, SimpleNamespace(name="plain"), processor_kwargs)
+        options["caller_ids"] = as_given["main"]()["input_ids"]
+    return decode(model, inputs, method, max_new_tokens, **options)
