@@ -1,0 +1,227 @@
+// attend: rotate q and k, store k and v in the pool, then let each token attend to its branch's slots.
+//
+// Packed tokens fall into runs, each of adjacent tokens of one branch. A run with enough queries to fill
+// registers goes to flash.h; the tokens of the others go to partial.h. All stores come first, since a branch
+// may read slots that another writes.
+
+#include "partial.h"
+
+namespace contrafuse::ISA {
+namespace {
+
+constexpr Size kFewQueries = kLanes == 16 ? 11 : 7;  // of a run, for each KV head
+constexpr Size kShortestPiece = 64, kLongestPiece = 256;
+
+struct Run {
+  Size token, tokens;
+  Size row, cached;
+  const int32_t* slots;
+};
+
+template <class T>
+class Pass {
+ public:
+  Pass(const Attend& job, int threads)
+      : job_(job),
+        threads_(threads),
+        dim_(job.keys.columns),
+        kv_heads_(job.keys.layers),
+        heads_(job.out.columns / dim_),
+        group_(heads_ / kv_heads_),
+        runs_(job.qkv.rows) {}
+
+  void run() {
+    Scratch<int32_t> slots(find_runs());
+    copy_slots(slots);
+    store_tokens();
+    attend_long_runs();
+    attend_short_runs();
+  }
+
+ private:
+  // Returns how many slots the runs name.
+  Size find_runs() {
+    Size slots = 0;
+    for (Size t = 0; t < job_.qkv.rows; ++t) {
+      const Size row = row_of<int32_t>(job_.rows)[t], index = row_of<int32_t>(job_.indices)[t];
+      if (row < 0 || row >= job_.table.rows || index < 0 || index >= job_.table.columns)
+        fail("packing puts token %td at [%td, %td]; keep it inside the table of [%td, %td]", t, row, index,
+             job_.table.rows, job_.table.columns);
+      const Run* last = count_ ? runs_ + count_ - 1 : nullptr;
+      if (!last || last->row != row || last->cached + last->tokens != index) {
+        runs_[count_++] = {t, 0, row, index, nullptr};
+        slots += index;
+      }
+      ++runs_[count_ - 1].tokens;
+      ++slots;
+    }
+    return slots;
+  }
+
+  // Kernels follow a checked copy, which no other thread and no aliased output can change.
+  void copy_slots(int32_t* slots) {
+    for (Run* run = runs_; run < runs_ + count_; ++run) {
+      const Size length = run->cached + run->tokens;
+      memcpy(slots, row_of<int32_t>(job_.table, run->row), length * sizeof *slots);
+      uint32_t highest = 0;
+      for (Size j = 0; j < length; ++j) highest = uint32_t(slots[j]) > highest ? slots[j] : highest;
+      if (highest >= min(job_.keys.rows, INT32_MAX))
+        fail("packing.table[%td] names slot %d; keep it inside the pool of %td", run->row, int32_t(highest),
+             job_.keys.rows);
+      run->slots = slots;
+      slots += length;
+    }
+  }
+
+  T* pool(const Array& array, Size kv_head, Size slot = 0) const { return row_of<T>(array, slot, kv_head); }
+  T* head_of(const Array& array, Size token, Size head) const { return row_of<T>(array, token) + head * dim_; }
+  bool is_short(const Run& run) const { return run.tokens == 1 || run.tokens * group_ <= kFewQueries; }
+
+  void rotate(const T* from, const Norm& norm, Size token, float* spare, T* to) const {
+    if (norm.weight.data) normalize(from, row_of<T>(norm.weight), norm.eps, dim_, spare);
+    else convert(from, dim_, spare);
+    const Size half = dim_ / 2;
+    for (Size i = 0; i < half; i += kLanes) {
+      const Size n = half - i;
+      const Vec cos = load(row_of<float>(job_.cos, token) + i, n), sin = load(row_of<float>(job_.sin, token) + i, n);
+      const Vec low = load(spare + i, n), high = load(spare + half + i, n);
+      store(to + i, low * cos - high * sin, n);
+      store(to + half + i, high * cos + low * sin, n);
+    }
+  }
+
+  void store_tokens() const {
+    const Size tokens = job_.qkv.rows, size = ceil_div(tokens, threads_for(tokens * job_.qkv.columns, threads_));
+    parallel_for(threads_, ceil_div(tokens, size), [&](Size task) {
+      Scratch<float> spare(dim_);
+      const Run* run = runs_;
+      for (Size t = task * size; t < min(tokens, (task + 1) * size); ++t) {
+        while (t >= run->token + run->tokens) ++run;
+        const Size slot = run->slots[run->cached + t - run->token];
+        for (Size h = 0; h < kv_heads_; ++h) {
+          rotate(head_of(job_.qkv, t, heads_ + h), job_.k_norm, t, spare, pool(job_.keys, h, slot));
+          memmove(pool(job_.values, h, slot), head_of(job_.qkv, t, heads_ + kv_heads_ + h), dim_ * sizeof(T));
+        }
+        for (Size h = 0; h < heads_; ++h)
+          rotate(head_of(job_.qkv, t, h), job_.q_norm, t, spare, head_of(job_.qkv, t, h));
+      }
+    });
+  }
+
+  // A run's queries for a KV head are its tokens times the heads of the group, so these share each read.
+  void attend_long_runs() const {
+    struct Task {
+      const Run* run;
+      Size begin, count;
+    };
+    Size total = 0, count = 0;
+    for (const Run* run = runs_; run < runs_ + count_; ++run) total += is_short(*run) ? 0 : run->tokens * group_;
+    if (!total) return;
+    const Size size = flash_queries(total * kv_heads_, threads_);
+    Scratch<Task> tasks(total / size + count_);
+    for (const Run* run = runs_; run < runs_ + count_; ++run)
+      for (Size begin = 0; !is_short(*run) && begin < run->tokens * group_; begin += size)
+        tasks[count++] = {run, begin, min(size, run->tokens * group_ - begin)};
+
+    parallel_for(threads_, count * kv_heads_, [&](Size i) {
+      const Task& task = tasks[count - 1 - i / kv_heads_];  // later tokens see more, so they start first
+      const Run& run = *task.run;
+      const Size kv_head = i % kv_heads_;
+      Scratch<Query<T>> queries(task.count);
+      for (Size j = 0; j < task.count; ++j) {
+        const Size t = (task.begin + j) / group_, head = kv_head * group_ + (task.begin + j) % group_;
+        queries[j] = {head_of(job_.qkv, run.token + t, head), head_of(job_.out, run.token + t, head),
+                      run.cached + t + 1};
+      }
+      Flash<T>(queries, task.count, dim_, job_.scale)
+          .attend({pool(job_.keys, kv_head), pool(job_.values, kv_head), dim_, dim_, run.slots});
+    });
+  }
+
+  // A token of a short run, whose context is cut into `pieces`. Their results start at index `partial`.
+  struct Decoding {
+    Size token, length;
+    const int32_t* slots;
+    Size pieces, partial;
+  };
+
+  void attend_short_runs() const {
+    Scratch<Decoding> tokens(job_.qkv.rows);
+    Size count = 0, keys = 0, pieces = 0;
+    for (const Run* run = runs_; run < runs_ + count_; ++run)
+      for (Size t = 0; is_short(*run) && t < run->tokens; ++t) {
+        tokens[count++] = {run->token + t, run->cached + t + 1, run->slots, 0, 0};
+        keys += run->cached + t + 1;
+      }
+    if (!count) return;
+    const int threads = threads_for(2 * keys * kv_heads_ * dim_, threads_);
+    const Size longest = max(kShortestPiece, min(keys * kv_heads_ / (8 * threads), kLongestPiece));
+    for (Decoding* token = tokens; token < tokens + count; ++token) {
+      token->pieces = ceil_div(token->length, longest);
+      token->partial = pieces;
+      pieces += token->pieces;
+    }
+
+    const Size stride = heads_ * partial_size(dim_);
+    Scratch<float> partials(pieces * stride);
+    attend_pieces(tokens, count, pieces, threads, partials);
+    parallel_for(threads_for(pieces * stride, threads), count * kv_heads_, [&](Size i) {
+      const Decoding& token = tokens[i / kv_heads_];
+      for (Size h = i % kv_heads_ * group_; h < (i % kv_heads_ + 1) * group_; ++h)
+        merge_pieces(partials + token.partial * stride + h * partial_size(dim_), token.pieces, stride, dim_,
+                     head_of(job_.out, token.token, h));
+    });
+  }
+
+  // Each thread takes an equal number of keys from one list. Neighbours in it are the same piece of different
+  // tokens, so a prefix that branches share comes from memory once.
+  void attend_pieces(const Decoding* tokens, Size count, Size pieces, int threads, float* partials) const {
+    struct Task {
+      Piece<T> piece;
+      const T* q;
+      float* out;
+      Size middle;  // in keys from the start of the list
+    };
+    Scratch<Task> tasks(pieces * kv_heads_);
+    Size listed = 0, keys = 0;
+    for (Size h = 0; h < kv_heads_; ++h)
+      for (Size i = 0; listed < (h + 1) * pieces; ++i)
+        for (const Decoding* token = tokens; token < tokens + count; ++token) {
+          if (i >= token->pieces) continue;
+          const Size begin = token->length * i / token->pieces, length = token->length * (i + 1) / token->pieces - begin;
+          tasks[listed++] = {{pool(job_.keys, h), pool(job_.values, h), token->slots + begin, length},
+                             head_of(job_.qkv, token->token, h * group_),
+                             partials + ((token->partial + i) * heads_ + h * group_) * partial_size(dim_),
+                             keys + length / 2};
+          keys += length;
+        }
+
+    const Size share = ceil_div(keys, threads);
+    parallel_for(threads, threads, [&](Size thread) {
+      Size begin = 0, end;
+      while (begin < listed && tasks[begin].middle < thread * share) ++begin;
+      for (end = begin; end < listed && tasks[end].middle < (thread + 1) * share;) ++end;
+      for (Size i = begin; i < end; ++i) {
+        const Task& task = tasks[i];
+        for (Size j = 0; i == begin && j < task.piece.length; ++j)
+          prefetch_row(task.piece.keys + task.piece.slots[j] * dim_, dim_);
+        attend_piece(task.q, group_, task.piece, tasks[min(i + 1, end - 1)].piece, dim_, job_.scale, task.out);
+      }
+    });
+  }
+
+  const Attend& job_;
+  const int threads_;
+  const Size dim_, kv_heads_, heads_, group_;
+  Scratch<Run> runs_;
+  Size count_ = 0;
+};
+
+}  // namespace
+
+void attend(const Attend& job, int threads) {
+  if (job.keys.dtype == Dtype::bfloat16) Pass<bf16>(job, threads).run();
+  else Pass<float>(job, threads).run();
+}
+
+}  // namespace contrafuse::ISA

@@ -1,0 +1,207 @@
+// norm_project, project_add and norm_gate: out [tokens, outputs] = finish(norm(x) · weightᵀ + bias).
+//
+// A task is a slab of output columns, for all tokens. Its weight rows are dealt into as many long runs as a
+// tile has rows, and each tile takes the next row of every run. Memory then sees a few sequential streams,
+// which it serves about 40% faster than adjacent rows read in step.
+
+#include "tiles.h"
+
+namespace contrafuse::ISA {
+namespace {
+
+constexpr Size kFewTokens = kLanes == 16 ? 12 : 6;
+constexpr Size kDotSlab = 1024, kOuterSlab = 192;  // weight rows a task
+constexpr Size kPrefetchBytes = 2048;
+constexpr Size kBlockTokens = 192;
+constexpr Size kBlockBytes = 400 << 10;  // of packed tokens, which should stay in L2 while tiles pass over them
+
+// The weight rows of some output columns. A gate's slab has the gate's rows, then the up projection's.
+template <class T>
+class Slab {
+ public:
+  Slab(const Projection& job, Size begin, Size width)
+      : job_(job),
+        begin_(begin),
+        width_(min(width, job.out.columns - begin)),
+        size(job.finish == Finish::gate ? 2 * width_ : width_),
+        rows_(size),
+        bias_(size) {
+    if (job.finish == Finish::gate) {
+      take(job.linears[0], begin, 0, width_);
+      take(job.linears[1], begin, width_, width_);
+      return;
+    }
+    Size at = 0;
+    for (const Linear* linear = job.linears; at < size; ++linear) {
+      const Size count = max(0, min(linear->weight.rows - begin, size - at));
+      if (count) take(*linear, begin, at, count);
+      at += count;
+      begin = max(0, begin - linear->weight.rows);
+    }
+  }
+
+  // A tile that reaches past the end repeats the last row.
+  const T* row(Size i) const { return rows_[min(i, size - 1)]; }
+
+  void finish(Size token, const float* totals) const {
+    const auto column = [&](Size i, Size n) INLINED { return load(totals + i, n) + load(bias_ + i, n); };
+    float* const wide = job_.out.dtype == Dtype::float32 ? row_of<float>(job_.out, token) + begin_ : nullptr;
+    for (Size i = 0; i < width_; i += kLanes) {
+      const Size n = width_ - i;
+      Vec y = column(i, n);
+      if (job_.finish == Finish::add) y += load(wide + i, n);
+      if (job_.finish == Finish::gate) y = y / (1 + exp2(-max(splat(-128), y * kLog2E))) * column(width_ + i, n);
+      if (wide) store(wide + i, y, n);
+      else store(row_of<T>(job_.out, token) + begin_ + i, y, n);
+    }
+  }
+
+ private:
+  void take(const Linear& linear, Size from, Size to, Size count) {
+    for (Size i = 0; i < count; ++i) rows_[to + i] = row_of<T>(linear.weight, from + i);
+    if (linear.bias.data) convert(row_of<T>(linear.bias) + from, count, bias_ + to);
+    else memset(bias_ + to, 0, count * sizeof(float));
+  }
+
+  const Projection& job_;
+  const Size begin_, width_;
+
+ public:
+  const Size size;
+
+ private:
+  Scratch<const T*> rows_;
+  Scratch<float> bias_;
+};
+
+// Calls body(slab) on equal slabs of at most about `rows` weight rows, as many for each thread.
+template <class T, class Body>
+void each_slab(const Projection& job, int threads, Size rows, const Body& body) {
+  const Size columns = job.out.columns, most = job.finish == Finish::gate ? rows / 2 : rows;
+  const Size width = round_up(even_part(ceil_div(columns, threads), most), 8);
+  parallel_for(threads, ceil_div(columns, width), [&](Size i) { body(Slab<T>(job, i * width, width)); });
+}
+
+// A token as the weights meet it: in their dtype, and normalised into `spare` if there is a norm.
+template <class T>
+const T* input(const Projection& job, Size token, T* spare) {
+  if (!job.norm.weight.data) return row_of<T>(job.x, token);
+  normalize(row_of<float>(job.x, token), row_of<T>(job.norm.weight), job.norm.eps, job.x.columns, spare);
+  return spare;
+}
+
+// Bound by reading the weights. Every task normalises for itself, which is cheaper than a barrier.
+template <class T>
+void project_few(const Projection& job, const Slab<T>& slab) {
+  const Size tokens = job.x.rows, n = job.x.columns, stride = ceil_div(n, kPerVec<T>);
+  const Size run = ceil_div(slab.size, kDotRows), width = run * kDotRows;
+  for (Size at = 0; at < kPrefetchBytes; at += kLine)
+    for (int r = 0; r < kDotRows; ++r) prefetch(slab.row(r * run), at);
+
+  Scratch<T> spare(n);
+  Scratch<Vec> x(tokens * stride);
+  for (Size t = 0; t < tokens; ++t) stage(input<T>(job, t, spare), n, x + t * stride);
+
+  Scratch<float> totals(tokens * width);
+  const Size together = even_part(tokens, kDotTokens), per_token = n * sizeof(T) / tokens;
+  for (Size i = 0; i < run; ++i) {
+    const T* rows[kDotRows];
+    for (int r = 0; r < kDotRows; ++r) rows[r] = slab.row(r * run + i);
+    for (Size t = 0; t < tokens; t += together)
+      with_constant<kDotTokens>(min(together, tokens - t), [&](auto count) INLINED {
+        float tile[count.value][kDotRows];
+        // Later tokens find these rows in cache, and look further ahead to keep memory busy.
+        dot_tile<count.value>(rows, x + t * stride, n, kPrefetchBytes + t * per_token, tile);
+        UNROLLED for (int u = 0; u < count.value; ++u)
+          UNROLLED for (int r = 0; r < kDotRows; ++r) totals[(t + u) * width + r * run + i] = tile[u][r];
+      });
+  }
+  for (Size t = 0; t < tokens; ++t) slab.finish(t, totals + t * width);
+}
+
+// Some tokens, packed for the outer tile.
+struct Block {
+  Size begin, tokens, groups;
+  const Vec* packed;
+  Size stride;
+};
+
+// totals[group][row] += the slab's rows · the block's tokens, over inputs [begin, begin + n).
+template <class T>
+void multiply(const Slab<T>& slab, const Block& block, Size begin, Size n, Vec* totals) {
+  constexpr Size words_per_line = kLine / sizeof(T) / kPerWord<T>;
+  const Size run = ceil_div(slab.size, kOuterRows), width = run * kOuterRows;
+  const Size words = ceil_div(n, kPerWord<T>), stride = ceil_div(n, kPerVec<T>);
+  const bool in_place = sizeof(Part<T>) == sizeof(T) && n % kPerWord<T> == 0;
+  Scratch<Vec> staged(kOuterRows * stride);
+  for (Size i = 0; i < run; ++i) {
+    const void *rows[kOuterRows], *next[kOuterRows];
+    for (int r = 0; r < kOuterRows; ++r) {
+      const T* row = slab.row(r * run + i) + begin;
+      if (!in_place) stage(row, n, staged + r * stride);
+      rows[r] = in_place ? static_cast<const void*>(row) : staged + r * stride;
+      next[r] = slab.row(r * run + i + 1) + begin;
+    }
+    each_panel(block.groups, [&](Size group, auto groups) INLINED {
+      Vec* const out = totals + group * width + i;
+      const Vec* const packed = block.packed + group * block.stride + begin / kPerWord<T>;
+      OuterTile<T, groups.value> tile;
+      tile.each([&](Vec& total, int r, int g) INLINED { total = begin ? out[g * width + r * run] : Vec{}; });
+      for (Size k = 0; k < words; k += words_per_line) {
+        if (!group)
+          for (const void* row : next) prefetch(row, k / words_per_line * kLine);
+        tile.add([&](int r, Size at) INLINED { return splat_word(rows[r], at); }, packed, block.stride, k,
+                 min(k + words_per_line, words));
+      }
+      tile.each([&](Vec& total, int r, int g) INLINED { out[g * width + r * run] = total; });
+    });
+  }
+}
+
+// Bound by arithmetic.
+template <class T>
+void project_many(const Projection& job, const Slab<T>& slab, const Block& block) {
+  const Size n = job.x.columns, width = round_up(slab.size, kOuterRows), padded = round_up(width, kLanes);
+  const Size depth = round_up(even_part(n, kBlockBytes / sizeof(Vec) / block.groups * kPerWord<T>), kLine);
+  Scratch<Vec> totals(block.groups * width);
+  for (Size begin = 0; begin < n; begin += depth) multiply(slab, block, begin, min(depth, n - begin), totals);
+
+  Scratch<float> by_token(kLanes * padded);
+  for (Size g = 0; g < block.groups; ++g) {
+    unpack_group(totals + g * width, width, [&](int t, Size i, Vec y) INLINED { store(by_token + t * padded + i, y); });
+    for (Size t = 0; t < min(kLanes, block.tokens - g * kLanes); ++t)
+      slab.finish(block.begin + g * kLanes + t, by_token + t * padded);
+  }
+}
+
+template <class T>
+void project_as(const Projection& job, int threads) {
+  const Size tokens = job.x.rows, n = job.x.columns;
+  threads = threads_for(tokens * n * job.out.columns, threads);
+  if (tokens <= kFewTokens)
+    return each_slab<T>(job, threads, kDotSlab, [&](const Slab<T>& slab) { project_few(job, slab); });
+
+  const Size per_block = round_up(even_part(tokens, kBlockTokens), kLanes * kOuterGroups);
+  const Size stride = ceil_div(n, kPerVec<T>) * kLanes;
+  Scratch<Vec> packed(per_block / kLanes * stride);
+  for (Size begin = 0; begin < tokens; begin += per_block) {
+    const Size count = min(per_block, tokens - begin);
+    const Block block{begin, count, ceil_div(count, kLanes), packed, stride};
+    parallel_for(threads, block.groups, [&](Size g) {
+      const Size members = min(kLanes, count - g * kLanes);
+      Scratch<T> spare(kLanes * n);
+      const T* rows[kLanes] = {};
+      for (Size t = 0; t < members; ++t) rows[t] = input<T>(job, begin + g * kLanes + t, spare + t * n);
+      pack_group<T>([&](int t) { return rows[t]; }, members, n, packed + g * stride);
+    });
+    each_slab<T>(job, threads, kOuterSlab, [&](const Slab<T>& slab) { project_many(job, slab, block); });
+  }
+}
+
+}  // namespace
+
+void project(const Projection& job, int threads) {
+  (job.linears->weight.dtype == Dtype::bfloat16 ? project_as<bf16> : project_as<float>)(job, threads);
+}
+
+}  // namespace contrafuse::ISA

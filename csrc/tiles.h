@@ -1,0 +1,177 @@
+// The two register tiles that every matrix product here is made of. Both read the left matrix by rows, where
+// it lies, so weights and the KV pool are never repacked. Sums are float32.
+//
+// Operands are 32-bit *words*: a pair of adjacent bfloat16 where the processor multiplies those, else a float.
+#pragma once
+
+#include "simd.h"
+
+namespace contrafuse::ISA {
+namespace {
+
+template <class T>
+struct Word {
+  using Part = float;
+};
+
+#ifdef __AVX512BF16__
+template <>
+struct Word<bf16> {
+  using Part = bf16;
+};
+#endif
+
+template <class T>
+using Part = typename Word<T>::Part;
+template <class T>
+constexpr int kPerWord = 4 / sizeof(Part<T>);
+template <class T>
+constexpr int kPerVec = kLanes * kPerWord<T>;
+
+template <class T>
+ALWAYS_INLINE Vec load_words(const T* from, Size n = kPerVec<T>) {
+  if constexpr (kPerWord<T> == 2) return read<Vec>(from, n);
+  else return load(from, n);
+}
+
+ALWAYS_INLINE Vec splat_word(const void* words, Size i) {
+  uint32_t word;
+  memcpy(&word, static_cast<const char*>(words) + 4 * i, 4);
+  return Vec(Bits{} + word);
+}
+
+template <class T>
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec total) {
+#ifdef __AVX512BF16__
+  if constexpr (kPerWord<T> == 2) return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b));
+#endif
+  return fma(a, b, total);
+}
+
+// Copies a row as words, padded with zeros to whole registers.
+template <class T>
+ALWAYS_INLINE void stage(const T* from, Size n, Vec* to) {
+  Size i = 0;
+  for (; i + kPerVec<T> <= n; i += kPerVec<T>) *to++ = load_words(from + i);
+  if (i < n) *to = load_words(from + i, n - i);
+}
+
+// Words that run down the columns of kPerWord adjacent rows, for a product that sums over rows.
+template <class T>
+ALWAYS_INLINE Vec weave(const T* upper, [[maybe_unused]] const T* lower, Size n = kLanes) {
+#ifdef __AVX512BF16__
+  if constexpr (kPerWord<T> == 2) {
+    constexpr Ints order = kLaneIds * 0x10001 + (32 << 16);
+    return Vec(_mm512_permutex2var_epi16(_mm512_castsi256_si512(read<__m256i>(upper, n)), __m512i(order),
+                                         _mm512_castsi256_si512(read<__m256i>(lower, n))));
+  }
+#endif
+  return load(upper, n);
+}
+
+// The same for rows that are in registers, as float32.
+template <class T>
+ALWAYS_INLINE Vec weave(Vec upper, [[maybe_unused]] Vec lower) {
+#ifdef __AVX512BF16__
+  if constexpr (kPerWord<T> == 2) {
+    constexpr Ints order = kLaneIds * 0x10001 + (16 << 16);
+    return Vec(_mm512_permutexvar_epi16(__m512i(order), __m512i(_mm512_cvtne2ps_pbh(lower, upper))));
+  }
+#endif
+  return upper;
+}
+
+// The dot tile, for few tokens: lanes run along the sum, so none is wasted, but each total needs a reduction.
+constexpr int kDotRows = 4;
+constexpr int kDotTokens = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
+
+// out[t][r] = rows[r] · token t of the staged x. Prefetches `ahead` bytes down each row, unless that is 0.
+template <int Tokens, class T>
+ALWAYS_INLINE void dot_tile(const T* const* rows, const Vec* x, Size n, Size ahead, float (*out)[kDotRows]) {
+  constexpr Size per_line = kLine / sizeof(T);
+  const Size stride = ceil_div(n, kPerVec<T>);
+  Vec totals[Tokens * kDotRows];
+  UNROLLED for (Vec& total : totals) total = Vec{};
+  const auto advance = [&](Size i, Size left) INLINED {
+    UNROLLED for (int r = 0; r < kDotRows; ++r) {
+      const Vec w = load_words(rows[r] + i, left);
+      UNROLLED for (int t = 0; t < Tokens; ++t)
+        totals[t * kDotRows + r] = multiply_add<T>(w, x[t * stride], totals[t * kDotRows + r]);
+    }
+    ++x;
+  };
+  Size i = 0;
+  for (; i + per_line <= n; i += per_line) {
+    UNROLLED for (int r = 0; r < kDotRows; ++r)
+      if (ahead) prefetch(rows[r] + i, ahead);
+    _Pragma("GCC unroll 1") for (Size j = 0; j < per_line; j += kPerVec<T>) advance(i + j, kPerVec<T>);
+  }
+  for (; i < n; i += kPerVec<T>) advance(i, n - i);
+  constexpr int count = min(Tokens * kDotRows, kLanes), rest = Tokens * kDotRows - count;
+  store(out[0], sums<count>(totals), count);
+  if constexpr (rest > 0) store(out[count / kDotRows], sums<rest>(totals + count), rest);
+}
+
+// The outer tile, for many tokens: each lane is a token, kLanes of them make a group, and words of the left
+// matrix are broadcast.
+constexpr int kOuterRows = kLanes == 16 ? 8 : 4;
+constexpr int kOuterGroups = kLanes == 4 ? 2 : 3;
+
+template <class T, int Groups>
+struct OuterTile {
+  Vec totals[kOuterRows][Groups];
+
+  // Calls body(total, row, group) for each.
+  template <class Body>
+  ALWAYS_INLINE void each(const Body& body) {
+    UNROLLED for (int r = 0; r < kOuterRows; ++r)
+      UNROLLED for (int g = 0; g < Groups; ++g) body(totals[r][g], r, g);
+  }
+
+  // totals[r][g] += Σ_k left(r, k) · packed[g · stride + k]
+  template <class Left>
+  ALWAYS_INLINE void add(const Left& left, const Vec* packed, Size stride, Size begin, Size end) {
+    _Pragma("GCC unroll 1") for (Size k = begin; k < end; ++k) {
+      Vec right[Groups];
+      UNROLLED for (int g = 0; g < Groups; ++g) right[g] = packed[g * stride + k];
+      UNROLLED for (int r = 0; r < kOuterRows; ++r) {
+        const Vec word = left(r, k);
+        UNROLLED for (int g = 0; g < Groups; ++g) totals[r][g] = multiply_add<T>(word, right[g], totals[r][g]);
+      }
+    }
+  }
+};
+
+// Calls body(first group, Constant<groups>) for each tile's worth of groups. A lone group is slow, so 4 is 2 + 2.
+template <class Body>
+ALWAYS_INLINE void each_panel(Size groups, const Body& body) {
+  for (Size g = 0, size; g < groups; g += size) {
+    size = groups - g == 4 ? 2 : min(groups - g, kOuterGroups);
+    with_constant<kOuterGroups>(size, [&](auto constant) INLINED { body(g, constant); });
+  }
+}
+
+// Packs a group of up to kLanes rows, row(t), into round_up(words, kLanes) registers.
+template <class T, class Row>
+ALWAYS_INLINE void pack_group(const Row& row, Size tokens, Size n, Vec* packed) {
+  for (Size i = 0; i < n; i += kPerVec<T>) {
+    Vec block[kLanes];
+    UNROLLED for (int t = 0; t < kLanes; ++t) block[t] = t < tokens ? load_words(row(t) + i, n - i) : Vec{};
+    transpose(block);
+    UNROLLED for (int k = 0; k < kLanes; ++k) *packed++ = block[k];
+  }
+}
+
+// The reverse, for n float32 totals of a group: calls body(token, first column, kLanes columns).
+template <class Body>
+ALWAYS_INLINE void unpack_group(const Vec* totals, Size n, const Body& body) {
+  for (Size i = 0; i < n; i += kLanes) {
+    Vec block[kLanes];
+    UNROLLED for (int k = 0; k < kLanes; ++k) block[k] = i + k < n ? totals[i + k] : Vec{};
+    transpose(block);
+    UNROLLED for (int t = 0; t < kLanes; ++t) body(t, i, block[t]);
+  }
+}
+
+}  // namespace
+}  // namespace contrafuse::ISA

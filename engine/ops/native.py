@@ -1,0 +1,137 @@
+"""The C++ ops in `csrc/` as a backend. Importing this raises ImportError if they were not built.
+
+Tensors cross over as NumPy views. A view keeps its memory alive and makes torch refuse to `resize_` it, so a
+launch needs no checks of its own.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch  # before `_cpu`, which then finds torch's OpenMP runtime loaded and shares its threads
+from torch import Tensor
+
+from contrafuse import _cpu
+from contrafuse.ops import checks
+from contrafuse.ops.contract import Attention, Backend, Launch, Linear, Norm, Packing
+from contrafuse.triton_kernels.checks import check_step
+from contrafuse.triton_kernels.rules import Lens, Rules
+
+DTYPES = (torch.float32, torch.bfloat16)
+"""Of the models that the decoder ops, `full_attention` and `linear` take."""
+
+
+def instruction_sets() -> list[str]:
+    """Those of "avx512bf16", "avx2" and "portable" that this processor can run, best first."""
+    return _cpu.instruction_sets()
+
+
+def backend(instruction_set: str | None = None) -> Backend:
+    """The ops on one instruction set: by default the best."""
+    chosen = _choose(instruction_set)
+    binders = (_norm_project, _attend, _project_add, _norm_gate, _step)
+    norm_project, attend, project_add, norm_gate, step = (partial(binder, chosen) for binder in binders)
+    return Backend("native", norm_project, attend, project_add, norm_gate, step)
+
+
+def full_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, instruction_set: str | None = None
+) -> Tensor:
+    """softmax(scale · q · kᵀ) · v without a mask or gradients, as [batch, tokens, heads, head_dim].
+
+    The inputs are [batch, heads, tokens, head_dim], with any strides but the last, which is 1.
+    """
+    _check_dtype("q", q)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if (
+            x.ndim != 4
+            or not x.numel()
+            or x.shape != (*q.shape[:2], (q if x is q else k).shape[2], q.shape[3])
+        ):
+            raise ValueError(
+                f"{name} has shape {list(x.shape)}; give [batch, heads, tokens, head_dim], with no empty axis, "
+                "the same for k and v, and differing from q's only in tokens"
+            )
+        if x.dtype != q.dtype:
+            raise ValueError(f"{name} is {x.dtype}; give {q.dtype}, as q is")
+        if x.stride(3) != 1 and x.shape[3] > 1:
+            raise ValueError(f"{name} has strides {x.stride()}; the last must be 1")
+    out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3])
+    operands = _views(q, k, v, scale, out.transpose(1, 2))
+    _cpu.bind("full_attention", _choose(instruction_set), torch.get_num_threads, operands)()
+    return out
+
+
+def _norm_project(isa: str, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:
+    checks.check_norm_project(stream, norm, linears, out)
+    return _project(isa, "store", stream, norm, linears, out)
+
+
+def _project_add(isa: str, x: Tensor, linear: Linear, stream: Tensor) -> Launch:
+    checks.check_project_add(x, linear, stream)
+    return _project(isa, "add", x, None, [linear], stream)
+
+
+def _norm_gate(isa: str, stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> Launch:
+    checks.check_norm_gate(stream, norm, gate, up, out)
+    return _project(isa, "gate", stream, norm, [gate, up], out)
+
+
+def _project(
+    isa: str, finish: str, x: Tensor, norm: Norm | None, linears: Sequence[Linear], out: Tensor
+) -> Launch:
+    _check_dtype("the weight", linears[0].weight)
+    parameters = _views(*(parameter for linear in linears for parameter in linear))
+    operands = _views(finish, x, *(norm or _NO_NORM), parameters, out)
+    return _cpu.bind("project", isa, torch.get_num_threads, operands)
+
+
+def _attend(isa: str, qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> Launch:
+    checks.check_attend(qkv, packing, attention, out)
+    keys, values, scale, q_norm, k_norm = attention
+    _check_dtype("attention.keys", keys)
+    places = (packing.table, packing.rows, packing.indices, packing.cos, packing.sin)
+    operands = _views(qkv, *places, keys, values, scale, *(q_norm or _NO_NORM), *(k_norm or _NO_NORM), out)
+    return _cpu.bind("attend", isa, torch.get_num_threads, operands)
+
+
+def _step(
+    isa: str,
+    main: Tensor,
+    others: Tensor,
+    rules: Rules,
+    lens: Lens | None,
+    scores: Tensor | None,
+    record: Tensor,
+) -> Launch:
+    check_step(main, others, rules, lens, scores, record)
+    reader: tuple[object, ...] = (None, None, None, *_NO_NORM)
+    if lens is not None and rules.extent.layers:
+        reader = (lens.states, lens.head, lens.head_bias, lens.norm_weight, lens.norm_eps)
+    operands = _views(main, others, rules.table, rules.layers_at, *reader, scores, record)
+    return _cpu.bind("step", isa, torch.get_num_threads, operands)
+
+
+_NO_NORM = (None, 0.0)
+
+
+def _choose(instruction_set: str | None) -> str:
+    available = instruction_sets()
+    if instruction_set not in (None, *available):
+        raise ValueError(f"this processor cannot run {instruction_set!r}; choose from {', '.join(available)}")
+    return instruction_set or available[0]
+
+
+def _check_dtype(name: str, x: Tensor) -> None:
+    if x.dtype not in DTYPES:
+        raise ValueError(f"{name} is {x.dtype}; use bfloat16 or float32, or the torch backend")
+
+
+def _views(*operands: object) -> tuple[object, ...]:
+    return tuple(_view(x) if isinstance(x, Tensor) else x for x in operands)
+
+
+def _view(x: Tensor) -> object:
+    if not x.is_cpu:
+        raise ValueError(f"a tensor is on {x.device}; the native ops need it on the CPU")
+    # NumPy has no bfloat16, so the module reads int16 as that.
+    return (x.view(torch.int16) if x.dtype == torch.bfloat16 else x.detach()).numpy()
