@@ -1,0 +1,113 @@
+"""Sizes the step's two launches and gives them their scratch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import triton
+from torch import Tensor
+
+from contrafuse.triton_kernels.checks import check_step
+from contrafuse.triton_kernels.fused_step.merge import merge
+from contrafuse.triton_kernels.fused_step.scan import BLOCKS, scan
+from contrafuse.triton_kernels.rules import Lens, Rules
+
+_MOST_GROUPS = 4096  # the merge keeps their peaks in registers
+_STAGE_BYTES = 32_768  # three stages of the lens's product fit the 99 KB of the smallest sm_8x parts
+
+# Without fused multiply-adds a score rounds as torch's does and alike in both kernels, so ties stay ties.
+# A sum also comes out the same in every thread, which the merge's branches rely on.
+_OPTIONS = {"num_stages": 1, "enable_fp_fusion": False}
+
+
+def bind_step(
+    main: Tensor, others: Tensor, rules: Rules, lens: Lens | None, scores: Tensor | None, record: Tensor
+) -> Callable[[], None]:
+    """Checks the tensors once and returns a launch that decides each row of `rules` from their contents.
+
+    main [·, vocabulary] and others [·, vocabulary] are logits. The launch writes float32 scores
+    [rows, vocabulary] if given them, and the float32 record [rows, 7] that `Decision.read` reads. It allocates
+    nothing and reads nothing on the host; its first call compiles, and later ones can be captured.
+    """
+    check_step(main, others, rules, lens, scores, record)
+    extent, vocabulary = rules.extent, main.shape[1]
+    if lens is None or not extent.layers:
+        lens, states = Lens(main, None), None
+    else:
+        states = lens.states
+
+    group = _rounded(triton.cdiv(vocabulary, _MOST_GROUPS), 16)
+    groups = _rounded(triton.cdiv(vocabulary, group), 512)
+    block = max(1024, group * groups // BLOCKS.value)
+    blocks = triton.cdiv(vocabulary, block)
+    depth, keywords = _rounded(extent.layers, 16), _rounded(extent.keywords, 32)
+
+    def scratch(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.empty(extent.rows, *shape, dtype=dtype, device=main.device)
+
+    pieces, hidden, chunk = None, 0, 0
+    if lens.head is not None:
+        hidden = lens.head.shape[1]
+        pieces = scratch(2, depth, hidden, dtype=lens.head.dtype)
+        # float32 is multiplied in registers, not on tensor cores, and longer chunks would spill.
+        longest = 32 if lens.head.dtype == torch.float32 else _STAGE_BYTES // 4 // max(2 * depth, keywords)
+        chunk = min(longest, _rounded(hidden, 16))
+
+    shared = {
+        "table": rules.table,
+        "table_stride": rules.table.stride(0),
+        "layers_at": rules.layers_at,
+        "main": main,
+        "main_stride": main.stride(0),
+        "others": others if extent.contrasts else main,  # never read, but it may be empty
+        "others_stride": others.stride(0),
+        "vocabulary": vocabulary,
+        "blocks": blocks,
+        "states": states,
+        "layer_stride": lens.states.stride(0),
+        "state_stride": lens.states.stride(1),
+        "pieces": pieces,
+        "peaks": scratch(groups),
+        "leaders": scratch(3, BLOCKS.value),
+        "masses": scratch(BLOCKS.value, dtype=torch.float32),
+        "scores": scores,
+        "BLOCK": block,
+        "GROUP": group,
+        "GROUPS": groups,
+        "BRANCHES": _rounded(extent.contrasts, 2),
+        "DEPTH": depth,
+        "HIDDEN": hidden,
+        **_OPTIONS,
+    }
+    first = partial(
+        scan[blocks + (extent.layers if hidden else 0), extent.rows],
+        **shared,
+        norm_weight=lens.norm_weight,
+        norm_eps=float(lens.norm_eps),
+        num_warps=4,
+    )
+    second = partial(
+        merge[extent.rows,],
+        **shared,
+        head=lens.head,
+        head_bias=lens.head_bias,
+        ids=scratch(groups, dtype=torch.int32),
+        keys=scratch(blocks * block),
+        record=record,
+        KEYWORDS=keywords,
+        CHUNK=chunk,
+        BINS=min(groups, _rounded(2 * extent.plausible_k, 512)),
+        num_warps=8,
+    )
+
+    def launch() -> None:
+        with torch.cuda.device(main.get_device()):  # Triton launches on the current device
+            first()
+            second()
+
+    return launch
+
+
+def _rounded(size: int, least: int) -> int:
+    """Up to a power of two, so that few sizes are ever compiled."""
+    return max(least, 1 << max(size - 1, 0).bit_length())

@@ -1,0 +1,208 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+"""The step's second launch: from what the scan left, each row's trigger, mask and pick.
+
+Grid: (rows,). A row pays only for what it uses. The plain token, the margin, the confidence and an unmasked
+pick come from the scan's few numbers. Keywords and masks re-read the groups whose peaks pass. The mask is
+not built unless the row triggers, has several plausible tokens, and has contrasts or scores to write.
+
+Every branch here depends on values that all of the program's threads hold alike, so the barriers are safe.
+"""
+
+import triton
+import triton.language as tl
+
+from contrafuse.triton_kernels.fused_step.keys import (
+    INF,
+    LAST_TOKEN,
+    LOWEST,
+    TILE,
+    pack,
+    shortlist,
+    token_of,
+    value_of,
+)
+from contrafuse.triton_kernels.fused_step.lens import find_keywords, hesitation_of, project
+from contrafuse.triton_kernels.fused_step.rule import (
+    CONFIDENCE_BELOW,
+    CONTRASTS,
+    HYSTERESIS,
+    KEYWORD_K,
+    LAYERS,
+    LOG_BETA,
+    MAIN,
+    MARGIN_BELOW,
+    MIN_WEIGHT,
+    TRIGGER_CENTER,
+    TRIGGER_TEMPERATURE,
+    contrasted,
+    kind_of,
+)
+from contrafuse.triton_kernels.fused_step.scan import BLOCKS
+
+
+@triton.jit(do_not_specialize=["table_stride", "layers_at", "blocks"])
+def merge(
+    table,
+    table_stride,
+    layers_at,
+    main,
+    main_stride,
+    others,
+    others_stride,
+    vocabulary,
+    blocks,
+    states,
+    layer_stride,
+    state_stride,
+    head,
+    head_bias,
+    pieces,
+    peaks,
+    leaders,
+    masses,
+    ids,
+    keys,
+    scores,
+    record,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BRANCHES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    KEYWORDS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BINS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    rule = table + row * table_stride
+    source = tl.load(rule + MAIN).to(tl.int64)
+    logits = main + source * main_stride
+    ids += row * GROUPS
+    keys += row * blocks * BLOCK
+    if scores is not None:
+        scores += row * vocabulary
+
+    # All of these loads are in flight together, before anything waits for one.
+    block, group = tl.arange(0, BLOCKS), tl.arange(0, GROUPS)
+    leader = leaders + row * 3 * BLOCKS + block
+    firsts = tl.load(leader, block < blocks, other=0)
+    seconds = tl.load(leader + BLOCKS, block < blocks, other=0)
+    bests = tl.load(leader + 2 * BLOCKS, block < blocks, other=0)
+    peak = tl.load(peaks + row * GROUPS + group, group < blocks * (BLOCK // GROUP), other=0)
+    k, masked, gated = kind_of(rule, vocabulary)
+
+    first = tl.max(firsts, 0)
+    plain, largest = token_of(first), value_of(first)
+    runner_up = value_of(tl.max(tl.where(firsts == first, seconds, firsts), 0))
+    valid = largest < INF
+
+    signal = 0.0
+    triggered = valid
+    if tl.load(rule + MARGIN_BELOW) >= 0:
+        signal = largest - runner_up
+        triggered &= signal < tl.load(rule + MARGIN_BELOW)
+    if tl.load(rule + CONFIDENCE_BELOW) >= 0:
+        mass = tl.load(masses + row * BLOCKS + block, block < blocks, other=0.0)
+        signal = 1 / tl.sum(mass * tl.exp(value_of(firsts) - largest), 0)
+        triggered &= signal < tl.load(rule + CONFIDENCE_BELOW)
+    weight = triggered.to(tl.float32)
+    layers = tl.load(rule + LAYERS).to(tl.int32)
+    if states is not None:  # noqa: SIM102 (the outer test is made at compile time)
+        if valid & (layers > 0):
+            wanted = tl.load(rule + KEYWORD_K).to(tl.int32)
+            keywords, kept = find_keywords(logits, vocabulary, peak, wanted, ids, keys, GROUP, KEYWORDS)
+            if head is not None:
+                split = pieces + row * 2 * DEPTH * HIDDEN
+                lens = project(split, layers, head, head_bias, keywords, kept, DEPTH, HIDDEN, CHUNK)
+            else:
+                slots = tl.arange(0, DEPTH)[:, None]
+                layer = tl.load(rule + layers_at + slots, slots < layers, other=0.0).to(tl.int64)
+                cells = states + layer * layer_stride + source * state_stride + keywords[None, :]
+                lens = tl.load(cells, (slots < layers) & kept[None, :], other=0.0).to(tl.float32)
+            signal = hesitation_of(rule, lens, kept)
+            gate = (signal - tl.load(rule + TRIGGER_CENTER)) / tl.load(rule + TRIGGER_TEMPERATURE)
+            weight = 1 / (1 + tl.exp(-gate))
+            triggered = weight > tl.load(rule + MIN_WEIGHT)
+
+    least = tl.maximum(largest + tl.load(rule + LOG_BETA), LOWEST)
+    contested = triggered & (runner_up >= least) & (k > 1)
+    due = contested & (tl.load(rule + CONTRASTS) > 0)
+    stale = layers > 0  # the scan scored with w = 1
+    if scores is not None:
+        due = contested
+        stale = gated  # and wrote plain scores for a row that might not fire
+        if triggered & gated & masked:
+            _clear(scores, vocabulary)
+        if triggered & ~contested:
+            tl.store(scores + plain, largest)
+
+    token = plain
+    if due:
+        if masked:
+            count, floor = shortlist(
+                logits, vocabulary, peak, pack(least, LAST_TOKEN), k, ids, keys, GROUP, BINS
+            )
+            best = _score_listed(rule, weight, others, others_stride, keys, count, floor, scores, BRANCHES)
+        elif stale:
+            best = _score_all(rule, weight, others, others_stride, logits, vocabulary, scores, BRANCHES)
+        else:
+            best = tl.max(bests, 0)
+        token = token_of(best)
+        hysteresis = tl.load(rule + HYSTERESIS)
+        if hysteresis >= 0:
+            held, _ = contrasted(rule, largest, weight, others, others_stride, plain, valid, BRANCHES)
+            token = tl.where(value_of(best) - held > hysteresis, token, plain)
+
+    decision = (token, plain, signal, weight, triggered, contested, ~valid)
+    for column in tl.static_range(len(decision)):
+        tl.store(record + row * len(decision) + column, decision[column].to(tl.float32))
+
+
+@triton.jit
+def _clear(scores, vocabulary):
+    start = 0
+    while start < vocabulary:
+        tokens = start + tl.arange(0, TILE)
+        tl.store(scores + tokens, -INF, tokens < vocabulary)
+        start += TILE
+    tl.debug_barrier()  # other warps write the plausible tokens next
+
+
+@triton.jit
+def _score_listed(rule, weight, others, others_stride, keys, count, floor, scores, BRANCHES: tl.constexpr):
+    """The best score's key, among the listed keys that reach `floor`."""
+    best = tl.full([], 0, tl.int64)
+    start = 0
+    while start < count:
+        slots = start + tl.arange(0, 1024)
+        listed = tl.load(keys + slots, slots < count, other=0)
+        z, tokens, inside = value_of(listed), token_of(listed), listed >= floor
+        best = tl.maximum(
+            best, _score(rule, z, weight, others, others_stride, tokens, inside, scores, BRANCHES)
+        )
+        start += 1024
+    return best
+
+
+@triton.jit
+def _score_all(rule, weight, others, others_stride, logits, vocabulary, scores, BRANCHES: tl.constexpr):
+    best = tl.full([], 0, tl.int64)
+    start = 0
+    while start < vocabulary:
+        tokens = start + tl.arange(0, TILE)
+        inside = tokens < vocabulary
+        z = tl.load(logits + tokens, inside, other=0.0).to(tl.float32)
+        best = tl.maximum(
+            best, _score(rule, z, weight, others, others_stride, tokens, inside, scores, BRANCHES)
+        )
+        start += TILE
+    return best
+
+
+@triton.jit
+def _score(rule, z, weight, others, others_stride, tokens, inside, scores, BRANCHES: tl.constexpr):
+    s, _ = contrasted(rule, z, weight, others, others_stride, tokens, inside, BRANCHES)
+    if scores is not None:
+        tl.store(scores + tokens, s, inside)
+    return tl.max(tl.where(inside, pack(s, tokens), 0), 0)

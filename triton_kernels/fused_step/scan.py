@@ -1,0 +1,88 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+"""The step's first launch: the only full read of the logits, spread over the SMs.
+
+Grid: (blocks + lens layers, rows). A block's program reads BLOCK tokens of each branch and leaves
+
+    peaks    int64 [rows, GROUPS]       the largest key of each GROUP adjacent tokens
+    leaders  int64 [rows, 3, BLOCKS]    the block's largest key, its second, and that of its best score at w = 1
+    masses   float32 [rows, BLOCKS]     Σ exp(z − the block's largest), for a confidence trigger
+    scores   float32 [rows, vocabulary] final if the row has no mask and no trigger, or if it does not fire
+
+Each further program prepares one layer's state for the lens. No program reads what another writes.
+"""
+
+import triton
+import triton.language as tl
+
+from contrafuse.triton_kernels.fused_step.keys import INF, LOWEST, pack, value_of
+from contrafuse.triton_kernels.fused_step.lens import split_state
+from contrafuse.triton_kernels.fused_step.rule import CONFIDENCE_BELOW, LAYERS, MAIN, contrasted, kind_of
+
+BLOCKS = tl.constexpr(128)
+"""The most blocks in a row: about one for each SM."""
+
+
+@triton.jit(do_not_specialize=["table_stride", "layers_at", "blocks"])
+def scan(
+    table,
+    table_stride,
+    layers_at,
+    main,
+    main_stride,
+    others,
+    others_stride,
+    vocabulary,
+    blocks,
+    states,
+    layer_stride,
+    state_stride,
+    norm_weight,
+    norm_eps,
+    pieces,
+    peaks,
+    leaders,
+    masses,
+    scores,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BRANCHES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
+):
+    block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    rule = table + row * table_stride
+    source = tl.load(rule + MAIN).to(tl.int64)
+
+    if block < blocks:
+        groups = block * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
+        tokens = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        inside = tokens < vocabulary
+        z = tl.load(main + source * main_stride + tokens, inside, other=0.0).to(tl.float32)
+        s, valid = contrasted(rule, z, 1.0, others, others_stride, tokens, inside, BRANCHES)
+        if scores is not None:
+            _, masked, gated = kind_of(rule, vocabulary)
+            tl.store(
+                scores + row * vocabulary + tokens, tl.where(gated, z, tl.where(masked, -INF, s)), inside
+            )
+
+        # An invalid logit of any branch becomes a +inf here, which reaches the merge as the row's largest.
+        keys = tl.where(inside, pack(tl.where(valid, z, INF), tokens), 0)
+        peak = tl.max(keys, 1)
+        first = tl.max(peak, 0)
+        tl.store(peaks + row * GROUPS + groups, peak)
+        leader = leaders + row * 3 * BLOCKS + block
+        tl.store(leader, first)
+        tl.store(leader + BLOCKS, tl.max(tl.where(keys == first, 0, keys)))
+        tl.store(leader + 2 * BLOCKS, tl.max(tl.where(inside, pack(s, tokens), 0)))
+        if tl.load(rule + CONFIDENCE_BELOW) >= 0:
+            shares = tl.exp(z - tl.maximum(value_of(first), LOWEST))
+            tl.store(masses + row * BLOCKS + block, tl.sum(tl.where(inside, shares, 0.0)))
+    elif pieces is not None:
+        slot = block - blocks
+        if slot < tl.load(rule + LAYERS):
+            state = (
+                states + tl.load(rule + layers_at + slot).to(tl.int64) * layer_stride + source * state_stride
+            )
+            high = pieces + (row * 2 * DEPTH + slot) * HIDDEN
+            split_state(state, norm_weight, norm_eps, high, high + DEPTH * HIDDEN, HIDDEN)
