@@ -50,8 +50,9 @@ class Trigger:
             unsure = confidence < method.confidence
             factor = math.expm1(method.rate * min(self.step, method.max_step))
             return Verdict(unsure, float(unsure), {"no_image": factor} if unsure else {})
-        coefficients = dict.fromkeys(self.contrast_names, method.alpha)
-        return Verdict(bool(coefficients), float(bool(coefficients)), coefficients)
+        if not self.contrast_names:
+            return Verdict(False, 0.0, {})
+        return Verdict(True, 1.0, {self.contrast_names[0]: method.alpha})
 
     def _judge_htdc(self, logits: Tensor, hidden: Sequence[Tensor], distances: list[float] | None) -> Verdict:
         method, hesitation = self.method, None
