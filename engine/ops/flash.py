@@ -1,0 +1,47 @@
+"""Prefill attention on FlashAttention: the `flash-attn` package where it runs, torch's kernel otherwise."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from contrafuse.ops.contract import Attention, Packing, Span
+from contrafuse.ops.torch_decoder import attend_spans
+
+# On Hopper torch would put cuDNN first, which builds a plan for every new prompt length.
+_TORCH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def attend_span(q: Tensor, span: Span, packing: Packing, attention: Attention, out: Tensor) -> None:
+    """Attention of one span's rotated q [fresh, heads, head_dim] over its branch's slots."""
+    flash_attn_func = _package() if _supported(q) else None
+    if flash_attn_func is None:
+        with sdpa_kernel(_TORCH_KERNELS):
+            attend_spans(q, replace(packing, spans=[span]), attention, out)
+        return
+    # The package pages in blocks of 256 slots, so the branch is gathered. Its mask aligns bottom-right.
+    slots = packing.table[span.row, : span.cached + span.fresh]
+    k, v = (pool.index_select(1, slots).transpose(0, 1)[None] for pool in (attention.keys, attention.values))
+    out.copy_(flash_attn_func(q[None], k, v, softmax_scale=attention.scale, causal=True)[0].flatten(1))
+
+
+def _supported(q: Tensor) -> bool:
+    return (
+        q.is_cuda
+        and q.dtype != torch.float32
+        and q.shape[-1] <= 256
+        and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    )
+
+
+@cache
+def _package() -> Callable[..., Tensor] | None:
+    if find_spec("flash_attn") is None:
+        return None
+    # FlashAttention 4 alone installs a `flash_attn` namespace without this function.
+    return getattr(import_module("flash_attn"), "flash_attn_func", None)

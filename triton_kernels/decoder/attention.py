@@ -1,0 +1,140 @@
+"""Split-KV attention over the slot table.
+
+    out[t] = softmax(scale · q[t] · Kᵀ) · V        over the slots table[rows[t], : indices[t] + 1]
+
+The grid is (tokens, KV heads, splits), whatever the context length: split s takes every `splits`-th block
+of the context. Adjacent tokens form tiles. Within a tile, the first token of each branch works for all of
+that branch's tokens and all the query heads of its group, and the others' programs return at once; so a
+catch-up reads its context once a tile, not once a token. With more than one split, a second launch of
+(tokens, query heads) programs combines the partial results in a fixed order.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from contrafuse.triton_kernels.decoder.portable import INTERPRETED, dot, dynamic_range, narrow
+from contrafuse.triton_kernels.decoder.rotary import Cache
+from contrafuse.triton_kernels.decoder.scratch import scratch
+
+_PROGRAMS = 1024
+"""Contexts are split until the grid is about this large: several programs for every multiprocessor."""
+_BLOCK_BYTES = 16384
+"""Of keys in one turn of the loop. Two buffers each of keys and values fit the 99 KB of an sm_86."""
+
+
+@triton.jit
+def _token(chosen, position, present):
+    token = position
+    if chosen is not None:
+        token = tl.load(chosen + position, present, 0)
+    return token
+
+
+@triton.jit(do_not_specialize=["count", "slots", "longest"])
+def _attend(
+    qkv, keys, values, table, rows, indices, chosen, sums, moments, out, scale, count, slots, longest,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr, BLOCK: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    me, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    TILE: tl.constexpr = QUERIES // GROUP
+    query = tl.arange(0, QUERIES)
+    position = me // TILE * TILE + query // GROUP
+    present = (query < TILE * GROUP) & (position < count)
+    token = _token(chosen, position, present)
+    row = tl.load(rows + _token(chosen, me, True))
+    mine = present & (tl.load(rows + token, present, 0) == row)
+    last = tl.where(mine, tl.load(indices + token, present, 0), -1)
+    if tl.min(tl.where(mine, position, me)) < me:
+        return
+
+    head = kv_head * GROUP + query % GROUP
+    channel = tl.arange(0, CHANNELS)[None, :]
+    narrower = (channel < DIM) | (DIM == CHANNELS)
+    inside = mine[:, None] & narrower
+    token = token.to(tl.int64)
+    q = tl.load(qkv + ((token * (KV_HEADS * (GROUP + 2)) + head) * DIM)[:, None] + channel, inside, 0.0)
+    table += row.to(tl.int64) * longest
+    first_slot = kv_head.to(tl.int64) * slots
+
+    length = tl.max(last) + 1
+    # A finite start keeps −inf − −inf away from a query that sees nothing in this split.
+    peak = tl.full((QUERIES,), -1e38, tl.float32)
+    mass = tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, CHANNELS), tl.float32)
+    for start in dynamic_range(split * BLOCK, length, SPLITS * BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        at = ((first_slot + tl.load(table + index, index < length, 0)) * DIM)[:, None] + channel
+        # Masked loads, since a weight of 0 would not hide the NaN that an unused slot may hold.
+        used = (index < length)[:, None] & narrower
+        k = tl.load(keys + at, used, 0.0)
+        v = tl.load(values + at, used, 0.0)
+        scores = tl.where(index[None, :] <= last[:, None], dot(q, tl.trans(k)) * scale, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        mass = mass * fade + tl.sum(weights, 1)
+        total = dot(narrow(weights, v.dtype), v, total * fade[:, None])
+        peak = higher
+
+    if SPLITS == 1:
+        mixed = total / tl.where(mine, mass, 1.0)[:, None]
+        out += ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + channel
+        tl.store(out, narrow(mixed, out.dtype.element_ty), inside)
+    else:
+        part = (position * (KV_HEADS * GROUP) + head) * SPLITS + split
+        tl.store(sums + part[:, None] * DIM + channel, total, inside)
+        tl.store(moments + 2 * part, peak, mine)
+        tl.store(moments + 2 * part + 1, mass, mine)
+
+
+@triton.jit
+def _combine(
+    chosen, sums, moments, out,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    position, head = tl.program_id(0), tl.program_id(1)
+    part = (position * HEADS + head) * SPLITS + tl.arange(0, SPLITS)[:, None]
+    channel = tl.arange(0, CHANNELS)
+    total = tl.load(sums + part * DIM + channel[None, :], channel[None, :] < DIM, 0.0)
+    peak, mass = tl.load(moments + 2 * part), tl.load(moments + 2 * part + 1)
+    fade = tl.exp2(peak - tl.max(peak))
+    mixed = tl.sum(total * fade, 0) / tl.sum(mass * fade)
+    out += (_token(chosen, position, True).to(tl.int64) * HEADS + head) * DIM + channel
+    tl.store(out, narrow(mixed, out.dtype.element_ty), channel < DIM)
+
+
+def split_count(tokens: int, kv_heads: int) -> int:
+    """A power of two, so that few variants are compiled."""
+    if INTERPRETED:  # programs run in turn, so splitting only adds work
+        return 1
+    return int(min(16, triton.next_power_of_2(triton.cdiv(_PROGRAMS, tokens * kv_heads))))
+
+
+def bind_attention(
+    qkv: Tensor, cache: Cache, scale: float, out: Tensor, chosen: Tensor | None = None
+) -> list[Callable[[], object]]:
+    """Launches to run in order, after `bind_rotate`'s. int32 `chosen` lists the tokens; None means all."""
+    kv_heads, slots, dim = cache.keys.shape
+    heads, count = out.shape[1] // dim, len(qkv if chosen is None else chosen)
+    group, splits = heads // kv_heads, split_count(count, kv_heads)
+    queries, channels = (max(16, triton.next_power_of_2(size)) for size in (group, dim))
+    block = min(max(16, _BLOCK_BYTES // (channels * qkv.itemsize)), 64)
+    sums = moments = None
+    if splits > 1:
+        sums = scratch(out, "sums", (count, heads, splits, dim), torch.float32)
+        moments = scratch(out, "moments", (count, heads, splits, 2), torch.float32)
+    attend = partial(
+        _attend[count, kv_heads, splits],
+        *(qkv, *cache, chosen, sums, moments, out, scale / math.log(2), count, slots, cache.table.shape[1]),
+        *(kv_heads, group, dim, splits, queries, block, channels),
+        num_stages=3,
+    )
+    if splits == 1:
+        return [attend]
+    return [attend, partial(_combine[count, heads], chosen, sums, moments, out, heads, dim, splits, channels)]

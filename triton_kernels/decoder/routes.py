@@ -1,0 +1,124 @@
+"""The ways to run a projection, and the choice between them by measurement."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import torch
+import triton
+from torch import Tensor
+
+from contrafuse.triton_kernels.decoder.pointwise import bind_activate, bind_normalize
+from contrafuse.triton_kernels.decoder.projection import DOT_TOKENS, Finish, Tile, bind_projection
+from contrafuse.triton_kernels.decoder.scratch import scratch
+from contrafuse.triton_kernels.decoder.timing import time_cold
+
+Route = Tile | Literal["library"]
+"""The fused kernel with this tile, or torch's matmul (cuBLAS) between pointwise kernels."""
+
+_MATVEC_TOKENS = 4
+_SHARED_BYTES = 96 * 1024
+"""For the pipeline's stages. An sm_86 gives a program 99 KB, the least of any GPU since the sm_80."""
+_MARGIN = 0.98
+"""A later route has to beat the best so far by this factor, so that noise seldom decides between equals."""
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The arguments of `bind_projection`, less the tile."""
+
+    x: Tensor
+    norm: tuple[Tensor, float] | None
+    linears: tuple[tuple[Tensor, Tensor | None], ...]
+    finish: Finish
+    out: Tensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.linears[0][0].dtype
+
+    def bind(self, route: Route) -> list[Callable[[], object]]:
+        """Launches to run in order."""
+        x, norm, launches = self.x, self.norm, []
+        if norm and (route == "library" or route.tokens >= DOT_TOKENS):
+            x = self._scratch("normalised", self.x)
+            launches.append(bind_normalize(self.x, *norm, x))
+            norm = None
+        if route == "library":
+            return launches + self._bind_library(x)
+        return [*launches, bind_projection(x, norm, self.linears, self.finish, route, self.out)]
+
+    def _bind_library(self, x: Tensor) -> list[Callable[[], object]]:
+        out = self.out
+        launches: list[Callable[[], object]] = []
+        if self.finish is Finish.GATE:
+            targets = [out, self._scratch("product", out)]
+            launches.append(bind_activate(*targets))
+        else:
+            product = out
+            if self.finish is Finish.ADD or out.dtype != self.dtype:
+                product = self._scratch("product", out)
+                launches.append(partial(out.add_ if self.finish is Finish.ADD else out.copy_, product))
+            # cuBLAS takes a row stride, so it writes each block of columns in place.
+            targets = list(product.split([len(weight) for weight, _ in self.linears], dim=1))
+        matmuls = [
+            partial(torch.mm, x, weight.detach().T, out=target)
+            if bias is None
+            else partial(torch.addmm, bias.detach(), x, weight.detach().T, out=target)
+            for (weight, bias), target in zip(self.linears, targets, strict=True)
+        ]
+        return [*matmuls, *launches]
+
+    def _scratch(self, role: str, like: Tensor) -> Tensor:
+        stream = self.out if self.finish is Finish.ADD else self.x
+        return scratch(stream, role, like.shape, self.dtype)
+
+
+def candidates(projection: Projection) -> list[Route]:
+    """The routes worth timing, likeliest first. Each tile costs a compilation, so there are few."""
+    tokens, size = triton.next_power_of_2(len(projection.x)), projection.dtype.itemsize
+    routes: list[Route] = []
+    if tokens <= _MATVEC_TOKENS:
+        routes += [
+            Tile(tokens, 8, 2048 // size, stages=stages) for stages in (1, 3)
+        ]  # 16 bytes of each row for each of 128 threads
+    if size == 2:  # without TF32, float32 has no use for tensor cores
+        tokens = min(max(tokens, DOT_TOKENS), 64)
+        for rows, inputs in ((32, 256 if tokens == DOT_TOKENS else 128), (64, 128)):
+            stages = min(5, _SHARED_BYTES // ((rows + tokens) * inputs * size))
+            routes.append(Tile(tokens, rows, inputs, stages=stages))
+    return [*routes, "library"]
+
+
+_fastest: dict[tuple[object, ...], Route] = {}
+
+
+def fastest(projection: Projection) -> Route:
+    """Times the candidates on the GPU, once for each shape, without touching the bound activations."""
+    x, out = projection.x, projection.out
+    linears = tuple((weight.shape, bias is None) for weight, bias in projection.linears)
+    key = (x.device, len(x), projection.dtype, out.dtype, projection.finish, linears)
+    if key not in _fastest:
+        # The bound input may still be uninitialised. A generator of its own leaves the user's seed alone.
+        noise = torch.empty_like(x).normal_(generator=torch.Generator(x.device))
+        trial = replace(projection, x=noise, out=torch.zeros_like(out))
+        best = float("inf")
+        for route in candidates(trial):
+            microseconds = time_cold(in_order(trial.bind(route), x.device), x.device)
+            if microseconds < _MARGIN * best:
+                best, winner = microseconds, route
+        _fastest[key] = winner
+    return _fastest[key]
+
+
+def in_order(launches: list[Callable[[], object]], device: torch.device) -> Callable[[], None]:
+    """One launch made of several. Triton launches on the current GPU, wherever its tensors are."""
+    index = device.index if device.type == "cuda" else -1
+
+    def launch() -> None:
+        with torch.cuda.device(index):
+            for each in launches:
+                each()
+
+    return launch

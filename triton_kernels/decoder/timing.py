@@ -1,0 +1,50 @@
+"""Times a launch as a decoder meets it: inside a CUDA graph, with its data out of the L2 cache."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+
+_LAUNCHES = 8
+
+
+def time_cold(launch: Callable[[], object], device: torch.device, replays: int = 5) -> float:
+    """The median microseconds that `launch` adds to a graph in which the cache is flushed before it."""
+    # Flushing by reading leaves no dirty lines whose write-back the launch would pay for.
+    ballast = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
+    stream = _side_stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream):
+        graphs = [_capture(calls) for calls in ([ballast.sum], [ballast.sum, launch])]
+        marks = [[torch.cuda.Event(enable_timing=True) for _ in range(3)] for _ in range(replays)]
+        for graph in graphs:  # uploads the graphs, and lets the host get ahead of the device
+            graph.replay()
+        for start, *ends in marks:
+            start.record()
+            for graph, end in zip(graphs, ends, strict=True):
+                graph.replay()
+                end.record()
+    stream.synchronize()
+    added = [middle.elapsed_time(end) - start.elapsed_time(middle) for start, middle, end in marks]
+    return float(1000 * statistics.median(added) / _LAUNCHES)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, because cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def _capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+    for call in calls:  # compiling and creating handles cannot be captured
+        call()
+    # `torch.cuda.graph` would also empty the allocator's cache, for every candidate.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        for call in list(calls) * _LAUNCHES:
+            call()
+    finally:
+        graph.capture_end()
+    return graph
