@@ -20,7 +20,7 @@ _captured: set[Rules] = set()
 def step(
     main: Tensor, others: Tensor, rows: Sequence[Row], lens: Lens | None = None, scores: Tensor | None = None
 ) -> Tensor:
-    """The float32 record [rows, 7] for `Decision.read`, from logits [·, vocabulary]. Fills `scores` if given."""
+    """The float32 record [rows, 7] for `Decision.read`, from logits [·, vocabulary]. Fills any `scores`."""
     # Rules are confined to the tensors they have met, so other sizes get other rules.
     rules = _rules(tuple(rows), main.device, (main.shape, others.shape, lens and lens.states.shape))
     if main.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -26,8 +26,8 @@ def bind_step(
     """Checks the tensors once and returns a launch that decides each row of `rules` from their contents.
 
     main [·, vocabulary] and others [·, vocabulary] are logits. The launch writes float32 scores
-    [rows, vocabulary] if given them, and the float32 record [rows, 7] that `Decision.read` reads. It allocates
-    nothing and reads nothing on the host; its first call compiles, and later ones can be captured.
+    [rows, vocabulary] if given them, and the float32 record [rows, 7] that `Decision.read` reads. It
+    allocates nothing and reads nothing on the host; its first call compiles, and later ones can be captured.
     """
     check_step(main, others, rules, lens, scores, record)
     extent, vocabulary = rules.extent, main.shape[1]
@@ -68,8 +68,9 @@ def bind_step(
         "state_stride": lens.states.stride(1),
         "pieces": pieces,
         "peaks": scratch(groups),
-        "leaders": scratch(3, BLOCKS.value),
-        "masses": scratch(BLOCKS.value, dtype=torch.float32),
+        "seconds": scratch(groups, dtype=torch.float32),
+        "leaders": scratch(2, BLOCKS.value),
+        "tallies": scratch(2, BLOCKS.value, dtype=torch.float32),
         "scores": scores,
         "BLOCK": block,
         "GROUP": group,
@@ -84,15 +85,14 @@ def bind_step(
         **shared,
         norm_weight=lens.norm_weight,
         norm_eps=float(lens.norm_eps),
-        num_warps=4,
+        num_warps=block // 256,  # 8 tokens a thread: one 128-bit load in half precision
     )
     second = partial(
         merge[extent.rows,],
         **shared,
         head=lens.head,
         head_bias=lens.head_bias,
-        ids=scratch(groups, dtype=torch.int32),
-        keys=scratch(blocks * block),
+        lists=scratch(groups + blocks * block),
         record=record,
         KEYWORDS=keywords,
         CHUNK=chunk,

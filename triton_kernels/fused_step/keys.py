@@ -7,19 +7,20 @@ So keys are distinct, the larger key wins, and ties go to the lower token. 0 is 
 A mask of any kind is then one number, its floor: a token is kept if its key is at least that.
 
 Lists live in global scratch that belongs to one program. Its warps write and read different entries, so a
-barrier stands between every write and the reads on either side of it. Loops whose length depends on data are
-`while` loops, which Triton 3.6's interpreter can run.
+barrier stands between every write and the reads on either side of it.
 """
 
 import triton
 import triton.language as tl
 
+from contrafuse.triton_kernels.decoder.portable import dynamic_range
+
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 TOKEN_BITS = tl.constexpr(20)
 LAST_TOKEN = tl.constexpr(2**20 - 1)
-TILE = tl.constexpr(4096)
-"""Logits that the merge holds at once: 16 for each thread."""
+TILE = tl.constexpr(1024)
+"""Entries that the merge lists or scores at once. Lists are mostly shorter, and a wider tile is slower."""
 
 
 @triton.jit
@@ -37,17 +38,17 @@ def token_of(key):
 
 @triton.jit
 def value_of(key):
-    """−inf for padding."""
-    rank = ((key >> TOKEN_BITS) - 2**31).to(tl.int32)
+    """−inf for padding, and for any floor below that."""
+    rank = tl.maximum(((key >> TOKEN_BITS) - 2**31).to(tl.int32), -0x7F800000)
     magnitude = tl.abs(rank).to(tl.float32, bitcast=True)
-    return tl.where(key == 0, -INF, tl.where(rank < 0, -magnitude, magnitude))
+    return tl.where(rank < 0, -magnitude, magnitude)
 
 
 @triton.jit
-def append(entries, count, values, keep):
-    """Adds the kept values to a list of `count` entries, in order, and returns its new length."""
-    ones = keep.to(tl.int32)
-    tl.store(entries + count + tl.cumsum(ones, 0) - 1, values, keep)
+def append(entries, count, keys, floor):
+    """Adds the keys that reach `floor` to a list of `count` entries, and returns its new length."""
+    ones = (keys >= floor).to(tl.int32)
+    tl.store(entries + (count + tl.cumsum(ones, 0) - 1), keys, keys >= floor)
     return count + tl.sum(ones, 0)
 
 
@@ -64,12 +65,10 @@ def _radix_floor(keys, count, k, most, WIDTH: tl.constexpr):
     while (reached > most) & (shift >= 0):
         bars = floor + (digits << shift)
         counts = tl.full([16], 0, tl.int32)
-        start = 0
-        while start < count:
+        for start in dynamic_range(0, count, WIDTH):
             slots = start + tl.arange(0, WIDTH)[None, :]
             listed = tl.load(keys + slots, slots < count, other=0)
             counts += tl.sum((listed >= bars[:, None]).to(tl.int32), 1)
-            start += WIDTH
         # The highest bar that k keys reach, with its count, in one reduction.
         highest = tl.max(tl.where(counts >= k, (tl.arange(0, 16) << 24) | counts, 0), 0)
         floor += (highest >> 24).to(tl.int64) << shift
@@ -79,14 +78,14 @@ def _radix_floor(keys, count, k, most, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def shortlist(logits, vocabulary, peaks, floor, k, ids, keys, GROUP: tl.constexpr, BINS: tl.constexpr):
-    """Finds a row's k largest keys that reach `floor` (at least 1), reading only groups that can hold one.
+def shortlist(logits, vocabulary, peaks, seconds, floor, k, keys, GROUP: tl.constexpr, BINS: tl.constexpr):
+    """Finds a row's k largest keys that reach `floor` (at least 1), and reads few logits to do so.
 
-    `peaks` holds the largest key of each GROUP adjacent tokens. Returns (count, floor): the answer is those
-    of keys[:count] that reach the new floor. `ids` is overwritten.
+    For each GROUP adjacent tokens, `peaks` holds the largest key and `seconds` the next largest logit.
+    Returns (count, floor): the answer is those of keys[:count] that reach the new floor. The len(peaks)
+    entries before `keys` are overwritten too.
     """
     GROUPS: tl.constexpr = peaks.shape[0]
-    ROWS: tl.constexpr = min(BINS, TILE // GROUP)
     WIDTH: tl.constexpr = min(BINS, 512)
 
     # If k bins each hold a key above some floor, the top k all lie above it. Likely tokens tend to have
@@ -96,18 +95,23 @@ def shortlist(logits, vocabulary, peaks, floor, k, ids, keys, GROUP: tl.constexp
         tl.store(keys + tl.arange(0, BINS), tl.max(tl.reshape(peaks, [GROUPS // BINS, BINS]), 0))
         tl.debug_barrier()
         floor = tl.maximum(floor, _radix_floor(keys, tl.full([], BINS, tl.int32), k, k + k // 8, WIDTH))
-    groups = append(ids, 0, tl.arange(0, GROUPS), peaks >= floor)
+        tl.debug_barrier()
+
+    # Most groups that pass do so by their peak alone, which goes straight onto the list. The crowded ones
+    # are noted in front of it, to be read again. One running sum counts both kinds, 16 bits each.
+    crowded = seconds >= value_of(floor)
+    ones = tl.where(peaks >= floor, tl.where(crowded, 1 << 16, 1), 0)
+    seen, total = tl.cumsum(ones, 0), tl.sum(ones, 0)
+    tl.store(keys + tl.where(crowded, -(seen >> 16), (seen & 0xFFFF) - 1), peaks, ones > 0)
     tl.debug_barrier()
 
-    count = 0
-    start = 0
-    while start < groups:
-        slots = start + tl.arange(0, ROWS)[:, None]
-        group = tl.load(ids + slots, slots < groups, other=GROUPS)  # past the vocabulary
-        tokens = group * GROUP + tl.arange(0, GROUP)[None, :]
+    count, crowds = total & 0xFFFF, total >> 16
+    lane = tl.arange(0, TILE)
+    for start in dynamic_range(0, crowds, TILE // GROUP):
+        slots = start + lane // GROUP
+        group = token_of(tl.load(keys - 1 - slots, slots < crowds, other=0)) // GROUP
+        tokens = group * GROUP + lane % GROUP  # padding names the last token, past any vocabulary
         z = tl.load(logits + tokens, tokens < vocabulary, other=0.0).to(tl.float32)
-        found = tl.reshape(tl.where(tokens < vocabulary, pack(z, tokens), 0), [ROWS * GROUP])
-        count = append(keys, count, found, found >= floor)
-        start += ROWS
+        count = append(keys, count, tl.where(tokens < vocabulary, pack(z, tokens), 0), floor)
     tl.debug_barrier()
     return count, tl.maximum(floor, _radix_floor(keys, count, k, k, WIDTH))

@@ -12,6 +12,7 @@ tensor-core product, [2 · DEPTH, HIDDEN] × [HIDDEN, KEYWORDS], with at least 1
 import triton
 import triton.language as tl
 
+from contrafuse.triton_kernels.decoder.portable import dot, dynamic_range, narrow
 from contrafuse.triton_kernels.fused_step.keys import INF, append, shortlist, token_of
 from contrafuse.triton_kernels.fused_step.rule import (
     KEYWORD_TEMPERATURE,
@@ -22,9 +23,6 @@ from contrafuse.triton_kernels.fused_step.rule import (
     UPDATE_FLOOR,
 )
 
-# The interpreter multiplies bfloat16 wrongly. Widening first gives the products that a tensor core forms.
-WIDEN = tl.constexpr(triton.knobs.runtime.interpret)
-
 
 @triton.jit
 def split_state(state, norm_weight, eps, high, low, HIDDEN: tl.constexpr):
@@ -34,26 +32,25 @@ def split_state(state, norm_weight, eps, high, low, HIDDEN: tl.constexpr):
     if norm_weight is not None:
         weight = tl.load(norm_weight + channels, inside, other=0.0).to(tl.float32)
         x = x * tl.rsqrt(tl.sum(x * x, 0) / HIDDEN + eps) * weight
-    rounded = x.to(high.dtype.element_ty)
+    rounded = narrow(x, high.dtype.element_ty)
     tl.store(high + channels, rounded, inside)
-    tl.store(low + channels, (x - rounded.to(tl.float32)).to(low.dtype.element_ty), inside)
+    tl.store(low + channels, narrow(x - rounded.to(tl.float32), low.dtype.element_ty), inside)
 
 
 @triton.jit
-def find_keywords(logits, vocabulary, peaks, k, ids, keys, GROUP: tl.constexpr, KEYWORDS: tl.constexpr):
+def find_keywords(logits, vocabulary, peaks, seconds, k, keys, GROUP: tl.constexpr, KEYWORDS: tl.constexpr):
     """(tokens, kept), both [KEYWORDS]: the k largest logits' tokens, and which entries hold one."""
     BINS: tl.constexpr = min(2 * KEYWORDS, peaks.shape[0])
-    count, floor = shortlist(logits, vocabulary, peaks, tl.full([], 1, tl.int64), k, ids, keys, GROUP, BINS)
+    anything = tl.full([], 1, tl.int64)
+    count, floor = shortlist(logits, vocabulary, peaks, seconds, anything, k, keys, GROUP, BINS)
+    chosen = keys - KEYWORDS
     found = 0
-    start = 0
-    while start < count:
+    for start in dynamic_range(0, count, BINS):
         slots = start + tl.arange(0, BINS)
-        listed = tl.load(keys + slots, slots < count, other=0)
-        found = append(ids, found, token_of(listed), listed >= floor)
-        start += BINS
+        found = append(chosen, found, tl.load(keys + slots, slots < count, other=0), floor)
     tl.debug_barrier()
     kept = tl.arange(0, KEYWORDS) < found
-    return tl.load(ids + tl.arange(0, KEYWORDS), kept, other=0), kept
+    return token_of(tl.load(chosen + tl.arange(0, KEYWORDS), kept, other=0)), kept
 
 
 @triton.jit
@@ -71,9 +68,7 @@ def project(
         used = (rows % DEPTH < layers) & inside[None, :]
         x = tl.load(pieces + rows * HIDDEN + channels[None, :], used, other=0.0)
         w = tl.load(columns + channels[:, None], kept[None, :] & inside[:, None], other=0.0)
-        if WIDEN:
-            x, w = x.to(tl.float32), w.to(tl.float32)
-        total = tl.dot(x, w, total, input_precision="ieee")
+        total = dot(x, w, total)
     logits = tl.sum(tl.reshape(total, [2, DEPTH, KEYWORDS]), 0)
     if bias is not None:
         logits += tl.load(bias + keywords, kept, other=0.0).to(tl.float32)[None, :]
@@ -95,8 +90,8 @@ def hesitation_of(rule, logits, kept):
     mu = tl.load(rule + MOMENTUM)
     decay = tl.where(lag == 0, 1.0, tl.where(lag > 0, tl.exp2(lag * tl.log2(mu)), 0.0))
     blend = decay * tl.where(i == 0, 0.0, tl.where(i == 1, 1.0, 1 - mu))
-    update = tl.dot(tl.where(lag == 0, 1.0, tl.where(lag == 1, -1.0, 0.0)), q, input_precision="ieee")
-    momentum = tl.dot(blend, update, input_precision="ieee")
+    update = dot(tl.where(lag == 0, 1.0, tl.where(lag == 1, -1.0, 0.0)), q)
+    momentum = dot(blend, update)
 
     update_norm = tl.sqrt(tl.sum(update * update, 1))
     momentum_norm = tl.sqrt(tl.sum(momentum * momentum, 1))

@@ -2,8 +2,9 @@
 """The step's second launch: from what the scan left, each row's trigger, mask and pick.
 
 Grid: (rows,). A row pays only for what it uses. The plain token, the margin, the confidence and an unmasked
-pick come from the scan's few numbers. Keywords and masks re-read the groups whose peaks pass. The mask is
-not built unless the row triggers, has several plausible tokens, and has contrasts or scores to write.
+pick come from the scan's few numbers. Keywords and masks come from the groups' peaks, and re-read only a
+group in which several tokens may pass. The mask is not built unless the row triggers, has several plausible
+tokens, and has contrasts or scores to write.
 
 Every branch here depends on values that all of the program's threads hold alike, so the barriers are safe.
 """
@@ -11,6 +12,7 @@ Every branch here depends on values that all of the program's threads hold alike
 import triton
 import triton.language as tl
 
+from contrafuse.triton_kernels.decoder.portable import dynamic_range
 from contrafuse.triton_kernels.fused_step.keys import (
     INF,
     LAST_TOKEN,
@@ -37,7 +39,10 @@ from contrafuse.triton_kernels.fused_step.rule import (
     contrasted,
     kind_of,
 )
-from contrafuse.triton_kernels.fused_step.scan import BLOCKS
+from contrafuse.triton_kernels.fused_step.scan import BLOCKS, runner_up_of
+
+SWEEP = tl.constexpr(4096)
+"""Tokens taken at once where a whole row has to be rewritten or scored."""
 
 
 @triton.jit(do_not_specialize=["table_stride", "layers_at", "blocks"])
@@ -58,10 +63,10 @@ def merge(
     head_bias,
     pieces,
     peaks,
+    seconds,
     leaders,
-    masses,
-    ids,
-    keys,
+    tallies,
+    lists,
     scores,
     record,
     BLOCK: tl.constexpr,
@@ -78,23 +83,23 @@ def merge(
     rule = table + row * table_stride
     source = tl.load(rule + MAIN).to(tl.int64)
     logits = main + source * main_stride
-    ids += row * GROUPS
-    keys += row * blocks * BLOCK
+    keys = lists + row * (GROUPS + blocks * BLOCK) + GROUPS
     if scores is not None:
         scores += row * vocabulary
 
     # All of these loads are in flight together, before anything waits for one.
     block, group = tl.arange(0, BLOCKS), tl.arange(0, GROUPS)
-    leader = leaders + row * 3 * BLOCKS + block
-    firsts = tl.load(leader, block < blocks, other=0)
-    seconds = tl.load(leader + BLOCKS, block < blocks, other=0)
-    bests = tl.load(leader + 2 * BLOCKS, block < blocks, other=0)
-    peak = tl.load(peaks + row * GROUPS + group, group < blocks * (BLOCK // GROUP), other=0)
+    entry, scanned = row * 2 * BLOCKS + block, group < blocks * (BLOCK // GROUP)
+    firsts = tl.load(leaders + entry, block < blocks, other=0)
+    bests = tl.load(leaders + entry + BLOCKS, block < blocks, other=0)
+    runners_up = tl.load(tallies + entry, block < blocks, other=-INF)
+    peak = tl.load(peaks + row * GROUPS + group, scanned, other=0)
+    second = tl.load(seconds + row * GROUPS + group, scanned, other=-INF)
     k, masked, gated = kind_of(rule, vocabulary)
 
     first = tl.max(firsts, 0)
     plain, largest = token_of(first), value_of(first)
-    runner_up = value_of(tl.max(tl.where(firsts == first, seconds, firsts), 0))
+    runner_up = runner_up_of(firsts, runners_up, first)
     valid = largest < INF
 
     signal = 0.0
@@ -103,7 +108,7 @@ def merge(
         signal = largest - runner_up
         triggered &= signal < tl.load(rule + MARGIN_BELOW)
     if tl.load(rule + CONFIDENCE_BELOW) >= 0:
-        mass = tl.load(masses + row * BLOCKS + block, block < blocks, other=0.0)
+        mass = tl.load(tallies + entry + BLOCKS, block < blocks, other=0.0)
         signal = 1 / tl.sum(mass * tl.exp(value_of(firsts) - largest), 0)
         triggered &= signal < tl.load(rule + CONFIDENCE_BELOW)
     weight = triggered.to(tl.float32)
@@ -111,7 +116,7 @@ def merge(
     if states is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if valid & (layers > 0):
             wanted = tl.load(rule + KEYWORD_K).to(tl.int32)
-            keywords, kept = find_keywords(logits, vocabulary, peak, wanted, ids, keys, GROUP, KEYWORDS)
+            keywords, kept = find_keywords(logits, vocabulary, peak, second, wanted, keys, GROUP, KEYWORDS)
             if head is not None:
                 split = pieces + row * 2 * DEPTH * HIDDEN
                 lens = project(split, layers, head, head_bias, keywords, kept, DEPTH, HIDDEN, CHUNK)
@@ -140,9 +145,8 @@ def merge(
     token = plain
     if due:
         if masked:
-            count, floor = shortlist(
-                logits, vocabulary, peak, pack(least, LAST_TOKEN), k, ids, keys, GROUP, BINS
-            )
+            floor = pack(least, LAST_TOKEN)
+            count, floor = shortlist(logits, vocabulary, peak, second, floor, k, keys, GROUP, BINS)
             best = _score_listed(rule, weight, others, others_stride, keys, count, floor, scores, BRANCHES)
         elif stale:
             best = _score_all(rule, weight, others, others_stride, logits, vocabulary, scores, BRANCHES)
@@ -161,11 +165,9 @@ def merge(
 
 @triton.jit
 def _clear(scores, vocabulary):
-    start = 0
-    while start < vocabulary:
-        tokens = start + tl.arange(0, TILE)
+    for start in dynamic_range(0, vocabulary, SWEEP):
+        tokens = start + tl.arange(0, SWEEP)
         tl.store(scores + tokens, -INF, tokens < vocabulary)
-        start += TILE
     tl.debug_barrier()  # other warps write the plausible tokens next
 
 
@@ -173,30 +175,26 @@ def _clear(scores, vocabulary):
 def _score_listed(rule, weight, others, others_stride, keys, count, floor, scores, BRANCHES: tl.constexpr):
     """The best score's key, among the listed keys that reach `floor`."""
     best = tl.full([], 0, tl.int64)
-    start = 0
-    while start < count:
-        slots = start + tl.arange(0, 1024)
+    for start in dynamic_range(0, count, TILE):
+        slots = start + tl.arange(0, TILE)
         listed = tl.load(keys + slots, slots < count, other=0)
         z, tokens, inside = value_of(listed), token_of(listed), listed >= floor
         best = tl.maximum(
             best, _score(rule, z, weight, others, others_stride, tokens, inside, scores, BRANCHES)
         )
-        start += 1024
     return best
 
 
 @triton.jit
 def _score_all(rule, weight, others, others_stride, logits, vocabulary, scores, BRANCHES: tl.constexpr):
     best = tl.full([], 0, tl.int64)
-    start = 0
-    while start < vocabulary:
-        tokens = start + tl.arange(0, TILE)
+    for start in dynamic_range(0, vocabulary, SWEEP):
+        tokens = start + tl.arange(0, SWEEP)
         inside = tokens < vocabulary
         z = tl.load(logits + tokens, inside, other=0.0).to(tl.float32)
         best = tl.maximum(
             best, _score(rule, z, weight, others, others_stride, tokens, inside, scores, BRANCHES)
         )
-        start += TILE
     return best
 
 

@@ -3,10 +3,11 @@
 
 Grid: (blocks + lens layers, rows). A block's program reads BLOCK tokens of each branch and leaves
 
-    peaks    int64 [rows, GROUPS]       the largest key of each GROUP adjacent tokens
-    leaders  int64 [rows, 3, BLOCKS]    the block's largest key, its second, and that of its best score at w = 1
-    masses   float32 [rows, BLOCKS]     Σ exp(z − the block's largest), for a confidence trigger
-    scores   float32 [rows, vocabulary] final if the row has no mask and no trigger, or if it does not fire
+    peaks    int64 [rows, GROUPS]        the largest key of each GROUP adjacent tokens
+    seconds  float32 [rows, GROUPS]      their next largest logit
+    leaders  int64 [rows, 2, BLOCKS]     the block's largest key, and that of its best score at w = 1
+    tallies  float32 [rows, 2, BLOCKS]   its next largest logit, and Σ exp(z − its largest) if needed
+    scores   float32 [rows, vocabulary]  z for a row with a trigger, else −inf with a mask, else s
 
 Each further program prepares one layer's state for the lens. No program reads what another writes.
 """
@@ -20,6 +21,12 @@ from contrafuse.triton_kernels.fused_step.rule import CONFIDENCE_BELOW, LAYERS, 
 
 BLOCKS = tl.constexpr(128)
 """The most blocks in a row: about one for each SM."""
+
+
+@triton.jit
+def runner_up_of(peaks, seconds, first):
+    """The second largest logit of several parts together, given the largest of their peaks."""
+    return tl.max(tl.where(peaks == first, seconds, value_of(peaks)), 0)
 
 
 @triton.jit(do_not_specialize=["table_stride", "layers_at", "blocks"])
@@ -40,8 +47,9 @@ def scan(
     norm_eps,
     pieces,
     peaks,
+    seconds,
     leaders,
-    masses,
+    tallies,
     scores,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
@@ -69,15 +77,18 @@ def scan(
         # An invalid logit of any branch becomes a +inf here, which reaches the merge as the row's largest.
         keys = tl.where(inside, pack(tl.where(valid, z, INF), tokens), 0)
         peak = tl.max(keys, 1)
-        first = tl.max(peak, 0)
+        second = tl.max(tl.where(inside & (keys < peak[:, None]), z, -INF), 1)
         tl.store(peaks + row * GROUPS + groups, peak)
-        leader = leaders + row * 3 * BLOCKS + block
-        tl.store(leader, first)
-        tl.store(leader + BLOCKS, tl.max(tl.where(keys == first, 0, keys)))
-        tl.store(leader + 2 * BLOCKS, tl.max(tl.where(inside, pack(s, tokens), 0)))
+        tl.store(seconds + row * GROUPS + groups, second)
+
+        first = tl.max(peak, 0)
+        entry = row * 2 * BLOCKS + block
+        tl.store(leaders + entry, first)
+        tl.store(leaders + entry + BLOCKS, tl.max(tl.where(inside, pack(s, tokens), 0)))
+        tl.store(tallies + entry, runner_up_of(peak, second, first))
         if tl.load(rule + CONFIDENCE_BELOW) >= 0:
             shares = tl.exp(z - tl.maximum(value_of(first), LOWEST))
-            tl.store(masses + row * BLOCKS + block, tl.sum(tl.where(inside, shares, 0.0)))
+            tl.store(tallies + entry + BLOCKS, tl.sum(tl.where(inside, shares, 0.0)))
     elif pieces is not None:
         slot = block - blocks
         if slot < tl.load(rule + LAYERS):
