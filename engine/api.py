@@ -1,8 +1,11 @@
 """The names that `import contrafuse` offers."""
 
+from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
-from contrafuse.methods import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, Plain, Pressure, Safe
+from contrafuse.methods import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, GatedTPCD, Plain, Pressure, Safe
+from contrafuse.methods.gated import Verdict
 from contrafuse.methods.plan import Context, Contrast, Method, Plan, Variant
+from contrafuse.runtime.reply import Choice, Reply, Stats, Step
 
 __all__ = [
     "HTDC",
@@ -13,13 +16,21 @@ __all__ = [
     "VCD",
     "Blank",
     "Blur",
+    "Choice",
     "Context",
     "Contrast",
+    "Engine",
+    "GatedTPCD",
     "InputError",
     "Method",
     "Plain",
     "Plan",
     "Pressure",
+    "Reply",
     "Safe",
+    "Stats",
+    "Step",
+    "Task",
     "Variant",
+    "Verdict",
 ]

@@ -95,3 +95,8 @@ class Backend:
 
 STATIC_TOKENS = 128
 """Passes of up to this many tokens run on static buffers; larger ones are prefills."""
+
+
+def bucket(size: int, backend: Backend) -> int:
+    """What a size is padded to, so that few graphs serve every size."""
+    return 1 << (size - 1).bit_length() if backend.capturable else size

@@ -1,0 +1,1 @@
+"""Messages or tokens to the prompt of each branch."""

@@ -1,0 +1,1 @@
+"""Runners feed tokens to a model and own the cache that this needs."""

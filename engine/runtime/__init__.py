@@ -1,0 +1,1 @@
+"""Requests, their admission, and the step loop."""

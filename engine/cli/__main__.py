@@ -1,0 +1,3 @@
+from contrafuse.cli import main
+
+main()

@@ -1,0 +1,77 @@
+"""Options that several commands take, and what they turn into."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from contrafuse.cli.console import busy
+from contrafuse.errors import InputError
+
+if TYPE_CHECKING:
+    from contrafuse.engine import Engine
+    from contrafuse.methods.registry import AnyMethod
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+METHOD_NAMES = (
+    "plain, tpcd, tpcd-gated, htdc, vcd, icd, safe, pressure, pai, m3id, blank, blur or module:Name"
+)
+
+Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model.")]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16. Default: what is fast on the device.")
+]
+Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
+BackendFlag = Annotated[str, Option("--backend", help="auto, triton, native or torch.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code from the model's repository.")]
+MethodFlag = Annotated[str, Option("--method", help=f"{METHOD_NAMES}.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A parameter of the method.")]
+Processor = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="An argument of the model's processor.")
+]
+System = Annotated[str | None, Option(help="A system message.")]
+MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer, in tokens.")]
+Temperature = Annotated[float, Option(min=0, help="Above 0, sample instead of decoding greedily.")]
+Seed = Annotated[int, Option(min=0, help="For sampling.")]
+
+
+def parse_method(name: str, settings: Iterable[str] | None = None) -> "AnyMethod":
+    from contrafuse.methods.registry import parse
+
+    if ":" in name and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # last, so that no local file shadows a library
+    return parse(name, settings or ())
+
+
+def keywords(pairs: Sequence[str] | None) -> dict[str, Any]:
+    from contrafuse.methods.registry import literal
+
+    for pair in pairs or ():
+        if "=" not in pair:
+            raise InputError(f"{pair!r} is not of the form key=value")
+    return {key.strip(): literal(value) for key, value in (pair.split("=", 1) for pair in pairs or ())}
+
+
+def decoding(max_new_tokens: int, temperature: float) -> dict[str, Any]:
+    """Generation options. A command is greedy unless told otherwise, whatever the model's own config says."""
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    return {"max_new_tokens": max_new_tokens, **sampling}
+
+
+def conversation(images: Sequence[object], prompt: str, system: str | None = None) -> list[dict[str, Any]]:
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+    return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": parts}]
+
+
+def load_engine(model: str, **settings: Any) -> "Engine":
+    """`settings` are those of `Engine.from_pretrained`."""
+    with busy(f"Loading {model}"):
+        from transformers.utils import logging
+
+        from contrafuse.engine import Engine
+
+        logging.disable_progress_bar()
+        return Engine.from_pretrained(model, **settings)

@@ -1,0 +1,60 @@
+"""Getting hold of the transformers model."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationMixin
+
+from contrafuse.errors import InputError
+from contrafuse.ops.select import cpu_has_bfloat16
+
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def load(
+    name: str,
+    dtype: str | torch.dtype | None,
+    device: str | torch.device | None,
+    revision: str | None,
+    remote: bool,
+) -> tuple[Any, Any]:
+    """The model and its processor."""
+    if isinstance(dtype, str) and dtype not in _DTYPES:
+        raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(_DTYPES)}")
+    try:
+        device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use the device {device!r}: {_first_line(error)}") from error
+    if dtype is None and device.type == "cpu" and not cpu_has_bfloat16():
+        dtype = "float32"
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": remote}
+    try:
+        processor = AutoProcessor.from_pretrained(name, **source)
+        model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype or "auto", **source)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load {name!r} as an image-text model: {_first_line(error)}") from error
+    if dtype is None and device.type == "cpu" and model.dtype == torch.float16:
+        model = model.bfloat16()
+    return model.to(device), processor
+
+
+def unwrap(model: Any) -> Any:
+    """The model inside `torch.compile` or a PEFT wrapper. LoRA layers are in its modules, so they stay."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(type(model), "get_base_model"):
+        adapter = model.active_peft_config
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise InputError(
+                "this PEFT adapter works through its wrapper's forward, which contrafuse cannot use"
+            )
+        model = model.get_base_model()
+    if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:  # type: ignore[attr-defined]
+        raise InputError(
+            f"a {type(model).__name__} is not a decoder-only model that generates; "
+            "load one with AutoModelForImageTextToText, or use Engine.from_pretrained"
+        )
+    return model
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,80 @@
+"""Gated TPCD: decode three answers, and return TPCD's only where the judged one looks like a guess."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from contrafuse.methods import commitment as rules
+from contrafuse.methods.commitment import TaskName
+from contrafuse.methods.parameters import Parameters
+from contrafuse.methods.plain import Plain
+from contrafuse.methods.plan import Method
+from contrafuse.methods.tpcd import TPCD, Pressure, Safe
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fired: bool
+    reason: str
+    task: TaskName
+    answers: dict[str, str]
+    """Those of "judged", "safe" and "tpcd" that were finished. The rest could not matter."""
+
+    @property
+    def chosen(self) -> str:
+        return "tpcd" if self.fired else "judged"
+
+
+class _Condition(NamedTuple):
+    needs: set[str]
+    """The answers without which it is open."""
+    holds: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class GatedTPCD(Parameters):
+    name = "tpcd-gated"
+    gate: Literal["surface", "branch", "task-prior", "answer"] = "answer"
+    task: TaskName | None = None
+    """None infers it from the query."""
+    judged: Literal["given", "pressure"] = "given"
+    tpcd: TPCD = TPCD()  # noqa: RUF009 (frozen)
+    commitment: Callable[[str, TaskName], str | None] | None = None
+    """Replaces the English rules: the normalised value to which an answer commits, or None."""
+
+    def streams(self) -> dict[str, Method]:
+        judged = Plain() if self.judged == "given" else Pressure(self.tpcd.pressure)
+        return {"judged": judged, "safe": Safe(self.tpcd.safe), "tpcd": self.tpcd}
+
+    def task_of(self, query: str) -> TaskName:
+        return self.task or rules.infer_task(query)
+
+    def judge(self, task: TaskName, answers: Mapping[str, str]) -> Verdict | set[str]:
+        """The verdict, or else the unfinished streams that can still matter."""
+        commits = self.commitment or rules.commitment
+        conditions = self._conditions(task, {name: commits(text, task) for name, text in answers.items()})
+        missing = {name for condition in conditions for name in condition.needs} - answers.keys()
+        failed = next((c for c in conditions if not c.needs & missing and not c.holds), None)
+        reason = failed.reason if failed else ", and ".join(condition.reason for condition in conditions)
+        verdict = Verdict(not failed, reason, task, dict(answers))
+        return ({verdict.chosen} if failed else {verdict.chosen, *missing}) - answers.keys() or verdict
+
+    def _conditions(self, task: TaskName, values: Mapping[str, str | None]) -> list[_Condition]:
+        """The gate fires if all hold."""
+
+        def commits(name: str, wanted: bool) -> _Condition:
+            value = values.get(name)
+            said = "does not commit" if value is None else f"commits to {value!r}"
+            return _Condition({name}, (value is not None) == wanted, f"the {name} answer {said}")
+
+        judged, safe_abstains = commits("judged", True), commits("safe", False)
+        if self.gate == "surface":
+            return [judged]
+        if self.gate == "task-prior" and task in ("time", "intent"):
+            return [judged, _Condition(set(), True, f"the task is {task}")]
+        if self.gate != "answer":
+            return [judged, safe_abstains]
+        differs = safe_abstains.holds or values.get("safe") != values.get("judged")
+        reason = safe_abstains.reason + ("" if differs else " too")
+        return [judged, _Condition({"safe", "judged"}, differs, reason), commits("tpcd", False)]

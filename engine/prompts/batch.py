@@ -1,0 +1,109 @@
+"""Splits a processor's padded batch into the prompts that each row would have had alone."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from functools import partial
+from itertools import accumulate, groupby, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from contrafuse.errors import InputError
+from contrafuse.prompts.prompt import Images, Prompt
+
+MARKS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+
+
+def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
+    given = {name: value for name, value in inputs.items() if value is not None}
+    for name in given:
+        if "video" in name:
+            raise InputError(f"{name}: video is not supported; pass frames as images")
+    ids = given.pop("input_ids", None)
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
+        raise InputError(
+            "input_ids must be a [batch, tokens] tensor; call the processor with return_tensors='pt'"
+        )
+    mask = given.pop("attention_mask", torch.ones_like(ids)).bool().cpu()
+    if mask.shape != ids.shape or not mask.any(1).all():
+        raise InputError(
+            f"attention_mask must have the shape {tuple(ids.shape)} and keep a token in every row"
+        )
+    marks = {name: given.pop(name).cpu() for name in MARKS if name in given}
+    rows = [tuple(row[kept].tolist()) for row, kept in zip(ids.cpu(), mask, strict=True)]
+    if not given:
+        return [Prompt(row, image_token) for row in rows]
+    if "pixel_values" not in given:
+        raise InputError(f"{', '.join(given)}: not supported without pixel_values")
+    if image_token is not None and not any(image_token in row for row in rows):
+        raise InputError("pixel_values were given, but input_ids hold no image token; use the chat template")
+
+    prompts = []
+    shares = [given] if len(rows) == 1 else _shares(given, rows, image_token)
+    for at, (row, share) in enumerate(zip(rows, shares, strict=True)):
+        if share is None:
+            prompts.append(Prompt(row, image_token))
+            continue
+        own = {name: mark[at, mask[at]][None] for name, mark in marks.items()}
+        if "cross_attention_mask" in own:
+            own["cross_attention_mask"] = own["cross_attention_mask"][:, :, : share["pixel_values"].shape[1]]
+        prompts.append(Prompt(row, image_token, Images(partial(dict, share)), own))
+    return prompts
+
+
+def _shares(
+    given: dict[str, Any], rows: list[tuple[int, ...]], image_token: int | None
+) -> list[dict[str, Any] | None]:
+    """Each row's part of the image inputs; None for a row without an image."""
+    pixels, grids = given["pixel_values"], given.get("image_grid_thw")
+    groups = [int(size) for size in given.get("batch_num_images", ()) if size]
+    # Qwen-style inputs list the patches of all images along the first axis.
+    sizes = [1] * len(pixels) if grids is None else grids.prod(1).tolist()
+    offsets = [0, *accumulate(sizes)]
+    if image_token is None or (pixels.ndim > 4 and "image_sizes" not in given):
+        bounds = list(range(len(rows) + 1))
+    elif "image_sizes" in given:
+        bounds = [0, *accumulate(_count_images(rows, image_token, len(pixels), groups))]
+    else:
+        tokens = [0, *accumulate(row.count(image_token) for row in rows)]
+        ends = [count * offsets[-1] / tokens[-1] for count in tokens]
+        bounds = [bisect_left(offsets, end) for end in ends] if set(ends) <= set(offsets) else []
+    if not bounds or bounds[-1] != len(sizes):
+        raise InputError("cannot tell which pixel_values belong to which row; use chat, or one row a call")
+
+    shares: list[dict[str, Any] | None] = []
+    for start, end in pairwise(bounds):
+        share = {
+            name: value[start:end] if isinstance(value, Tensor | list) and len(value) == len(sizes) else value
+            for name, value in given.items()
+        }
+        share["pixel_values"] = pixels[offsets[start] : offsets[end]]
+        if groups:
+            firsts = accumulate(groups, initial=0)
+            own = [size for size, first in zip(groups, firsts, strict=False) if start <= first < end]
+            share["batch_num_images"] = torch.tensor(own)
+        share = _unpadded(share) if start < end and pixels.ndim > 4 else share
+        shares.append(share if share["pixel_values"].numel() else None)
+    return shares
+
+
+def _count_images(rows: list[tuple[int, ...]], image_token: int, total: int, groups: list[int]) -> list[int]:
+    """Images a row, where their token counts differ: by the first reading that accounts for them all."""
+    runs = [sum(token == image_token for token, _ in groupby(row)) for row in rows]
+    listed = iter(groups)
+    readings = [min(count, 1) for count in runs], runs, [count and next(listed, 0) for count in runs]
+    return next((counts for counts in readings if sum(counts) == total), runs)
+
+
+def _unpadded(share: dict[str, Any]) -> dict[str, Any]:
+    """Drops the all-zero tiles that pad a batch. Noise would turn them into image."""
+    pixels = share["pixel_values"]
+    real = pixels.flatten(2).any(2).any(0).nonzero()
+    tiles = int(real[-1]) + 1 if len(real) else 0
+    return {
+        name: value[:, :tiles]
+        if isinstance(value, Tensor) and name != "image_sizes" and value.shape[:2] == pixels.shape[:2]
+        else value
+        for name, value in share.items()
+    }

@@ -1,0 +1,66 @@
+"""Reads an image as a viewer shows it."""
+
+import base64
+import io
+import os
+from pathlib import Path
+from urllib.request import urlopen
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
+
+from contrafuse.errors import InputError
+
+MAX_PIXELS = 2 * 89_478_485  # where Pillow itself refuses a file
+MAX_DOWNLOAD = 256 * 2**20
+
+ImageSource = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
+
+
+def load_image(source: ImageSource) -> Image.Image:
+    """An upright 8-bit RGB image, on white where it was transparent; of an animation, the first frame.
+
+    A string is a path, or an http(s) or data URL.
+    """
+    name = f"image {str(source)[:200]!r}" if isinstance(source, str | os.PathLike) else "the image"
+    try:
+        if isinstance(source, np.ndarray | Tensor):
+            source = to_pil_image(source)
+        if isinstance(source, Image.Image):
+            return _as_shown(source)
+        with Image.open(_file(source)) as image:
+            return _as_shown(image)
+    except UnidentifiedImageError:
+        raise InputError(f"{name} is not in an image format that Pillow reads") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
+
+
+def _file(source: str | os.PathLike[str] | bytes) -> Path | io.BytesIO:
+    if isinstance(source, str) and source.startswith("data:"):
+        source = base64.b64decode(source.partition(",")[2])
+    elif isinstance(source, str) and is_url(source):
+        with urlopen(source, timeout=60) as response:
+            source = response.read(MAX_DOWNLOAD + 1)
+        if len(source) > MAX_DOWNLOAD:  # type: ignore[arg-type]
+            raise ValueError(f"it is larger than the limit of {MAX_DOWNLOAD:,} bytes")
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise ValueError(f"expected a PIL image, an array, a path or a URL, not {type(source).__name__}")
+    return io.BytesIO(source) if isinstance(source, bytes) else Path(source)
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise ValueError(f"it has {image.width} × {image.height} pixels; the limit is 1 to {MAX_PIXELS:,}")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # `convert` would clip at 255
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

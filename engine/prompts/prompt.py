@@ -1,0 +1,107 @@
+"""One branch's input to the model."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from contrafuse.errors import InputError
+
+
+class Images:
+    """All of a prompt's image inputs: `pixel_values` with its masks and grids, as if processed alone.
+
+    They are made on first use, so that a branch which never runs never pays for its pixels.
+    """
+
+    def __init__(self, make: Callable[[], Mapping[str, Any]]) -> None:
+        self._make = make
+
+    @cached_property
+    def inputs(self) -> Mapping[str, Any]:
+        return self._make()
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for equal content. Token ids cannot tell a clean image from a noised one."""
+        digest = hashlib.sha256()
+        for name, value in sorted(self.inputs.items()):
+            if isinstance(value, Tensor):
+                digest.update(f"{name}{value.shape}{value.dtype}".encode())
+                digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            else:
+                digest.update(f"{name}={value!r}".encode())
+        return digest.digest()
+
+    def transformed(self, transform: Callable[[Tensor], Tensor]) -> "Images":
+        def make() -> dict[str, Any]:
+            pixels = self.inputs["pixel_values"]
+            # A copy, in case the transform works in place.
+            changed = transform(pixels.to(torch.float32, copy=True))
+            if changed.shape != pixels.shape:
+                raise InputError(f"a pixel transform must keep the shape {tuple(pixels.shape)}")
+            return {**self.inputs, "pixel_values": changed}
+
+        return Images(make)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """An unpadded token sequence and what goes with it."""
+
+    ids: tuple[int, ...]
+    image_token: int | None
+    images: Images | None = None
+    marks: Mapping[str, Tensor] = field(default_factory=dict)
+    """Inputs with one entry for each token, [1, tokens, ...]: token types, a cross-attention mask."""
+
+    @cached_property
+    def image_positions(self) -> list[int]:
+        return [at for at, token in enumerate(self.ids) if token == self.image_token] if self.images else []
+
+    def common_prefix(self, other: Self) -> int:
+        """How many leading tokens are known, without making any pixels, to have equal KV in both."""
+        limit = min(len(self.ids), len(other.ids))
+        if self.images is not other.images:
+            limit = min(limit, *((p.image_positions or [0])[0] for p in (self, other) if p.images))
+        return next((at for at in range(limit) if self.ids[at] != other.ids[at]), limit)
+
+    def sharing(self, others: Iterable["Prompt"]) -> "Prompt":
+        """This prompt with the very `Images` of another that has equal ones, so that `common_prefix` knows."""
+        equal = (p.images for p in others if p.images and self.images and p.images.key == self.images.key)
+        return replace(self, images=next(equal, self.images))
+
+    def inputs(self) -> dict[str, Any]:
+        """A copy, in the form that a processor returns."""
+        ids = torch.tensor([self.ids])
+        rest = {**self.marks, **(self.images.inputs if self.images else {})}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **copy.deepcopy(rest)}
+
+    def with_ids(self, ids: tuple[int, ...]) -> "Prompt":
+        """The same images among other text.
+
+        An image token takes the marks of its twin, and a text token those of text after as many image tokens.
+        """
+        if not self.marks:
+            return Prompt(ids, self.image_token, self.images)
+        twins, blank = self.image_positions, len(self.ids)
+        text = {}
+        seen = 0
+        for at, token in enumerate(self.ids):
+            seen += token == self.image_token
+            if token != self.image_token:
+                text[seen] = at
+        sources, seen = [], 0
+        for token in ids:
+            sources.append(twins[seen] if token == self.image_token else text.get(seen, blank))
+            seen += token == self.image_token
+        marks = {
+            name: torch.cat([mark, torch.zeros_like(mark[:, :1])], dim=1)[:, sources]
+            for name, mark in self.marks.items()
+        }
+        return Prompt(ids, self.image_token, self.images, marks)

@@ -1,0 +1,109 @@
+"""Runs the processor, once for each distinct image."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from threading import Lock
+from typing import Any
+
+from PIL.Image import Image
+from torch import Tensor
+
+from contrafuse.errors import InputError
+from contrafuse.lru import LRU
+from contrafuse.prompts.batch import split
+from contrafuse.prompts.codec import ESCAPE, Codec
+from contrafuse.prompts.images import is_url, load_image
+from contrafuse.prompts.messages import Message, normalize
+from contrafuse.prompts.parser import Parser
+from contrafuse.prompts.prompt import Prompt
+from contrafuse.prompts.template import Template
+from contrafuse.prompts.transcript import Transcript
+
+# No tokenizer averages this many characters a token, so longer text is refused untokenised.
+_CHARACTERS_PER_TOKEN = 32
+
+
+class Reader:
+    def __init__(self, processor: Any, image_token: int | None, context: int, cache_bytes: int) -> None:
+        self.processor = processor
+        self._placeholder = str(getattr(processor, "image_token", None) or "<image>")
+        self.codec = Codec(processor.tokenizer, self._placeholder)
+        self._image_token, self._context = image_token, context
+        self._parsers: dict[bool, Parser] = {}
+        self._processed: LRU[Transcript] = LRU(cache_bytes)
+        self._lock = Lock()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._processed.clear()
+
+    def check(self, messages: object) -> None:
+        """Finds in a moment the faults that `load` is likely to meet."""
+        for source in normalize(messages, self.codec.escape)[1]:
+            if isinstance(source, os.PathLike | str) and not is_url(source) and not os.path.isfile(source):  # noqa: PTH113
+                load_image(source)
+
+    def load(self, messages: object) -> tuple[list[Message], list[Image]]:
+        normal, sources = normalize(messages, self.codec.escape)
+        return normal, [load_image(source) for source in sources]
+
+    def read(
+        self, rendered: str, images: Sequence[Image], options: Mapping[str, Any]
+    ) -> tuple[Prompt, Transcript | None]:
+        """The processor's prompt, and its transcript unless the processor changes more than the images."""
+        if len(rendered) > _CHARACTERS_PER_TOKEN * self._context:
+            raise InputError(
+                f"the prompt has {len(rendered):,} characters, far more than the model's context of "
+                f"{self._context:,} tokens holds; shorten it"
+            )
+        # With several images, where one expansion ends is known only for the text that they stood in.
+        key = _key(images[0], options) if len(images) == 1 else None
+        with self._lock:
+            known = self._processed.get(key)
+        if known:
+            return known.rewrite(rendered), known
+
+        prompt = self._process(rendered, images, options)
+        try:
+            transcript = self.align(prompt, rendered)
+        except InputError:
+            return prompt, None
+        rewritten = transcript.rewrite(rendered)
+        if transcript.tail or (rewritten.ids != prompt.ids and ESCAPE not in rendered):
+            return prompt, None
+        if key and prompt.images:
+            size = sum(value.nbytes for value in prompt.images.inputs.values() if isinstance(value, Tensor))
+            with self._lock:
+                self._processed.put(key, transcript, size)
+        return rewritten, transcript
+
+    def align(self, prompt: Prompt, rendered: str) -> Transcript:
+        bos = self.processor.tokenizer.bos_token_id
+        return Transcript.align(prompt, rendered, self.codec, self._placeholder, bos)
+
+    def parse(self, prompt: Prompt) -> list[Message]:
+        pictured = prompt.images is not None
+        if pictured not in self._parsers:
+            template = Template(self.processor, self.codec)
+            self._parsers[pictured] = Parser.learn(template, self._placeholder, pictured)
+        controls = {self.codec.controls[token] for token in set(prompt.ids) & self.codec.controls.keys()}
+        bos = self.processor.tokenizer.bos_token or ""
+        return self._parsers[pictured].parse(self.codec.spell(prompt.ids), controls, bos)
+
+    def _process(self, rendered: str, images: Sequence[Image], options: Mapping[str, Any]) -> Prompt:
+        bos = self.processor.tokenizer.bos_token
+        defaults = {"add_special_tokens": False} if bos and rendered.startswith(bos) else {}
+        try:
+            inputs = self.processor(
+                text=[rendered],
+                images=[list(images)] if images else None,
+                **{**defaults, **options, "return_tensors": "pt"},
+            )
+        except (ValueError, TypeError) as error:
+            raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error
+        return split(inputs, self._image_token)[0]
+
+
+def _key(image: Image, options: Mapping[str, Any]) -> tuple[object, ...]:
+    return image.size, hashlib.sha256(image.tobytes()).digest(), repr(options)

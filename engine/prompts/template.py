@@ -1,0 +1,64 @@
+"""A processor's chat template."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jinja2 import TemplateError
+
+from contrafuse.errors import InputError
+from contrafuse.methods.plan import Variant
+from contrafuse.prompts import messages as edit
+from contrafuse.prompts.codec import Codec
+from contrafuse.prompts.messages import Message
+
+_PROBE = "contrafuseprobe"
+
+
+@dataclass(frozen=True)
+class Template:
+    processor: Any
+    codec: Codec
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments of `apply_chat_template`."""
+
+    def render(self, messages: Sequence[Message], **overrides: Any) -> str:
+        """Each image is one placeholder. A last assistant turn is left open, to be continued."""
+        prefilled = messages[-1]["role"] == "assistant"
+        ending = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        try:
+            options = {**ending, **self.options, **overrides, "tokenize": False}
+            return str(self.processor.apply_chat_template(list(messages), **options))
+        except (TemplateError, ValueError) as error:
+            raise InputError(f"the chat template refuses these messages: {error}") from None
+
+    def query(self, messages: Sequence[Message]) -> str:
+        """The query's parts, joined as the template joins them."""
+        at, run = edit.find_query(messages)
+        if not (parts := messages[at]["content"][run]):
+            return ""
+        probe, rendered = (
+            self.render(
+                [edit.turn("user", *content)], add_generation_prompt=True, continue_final_message=False
+            )
+            for content in ([edit.text(_PROBE)], parts)
+        )
+        before, _, after = probe.partition(_PROBE)
+        return rendered.removeprefix(before).removesuffix(after)
+
+    def vary(self, messages: Sequence[Message], variant: Variant) -> Sequence[Message]:
+        """The conversation of a variant."""
+        if variant.query is not None:
+            messages = edit.with_query(messages, self.codec.escape(variant.rewrite(self.query(messages))))
+        if variant.without_image:
+            messages = edit.without_images(messages)
+        if variant.system is not None:
+            place = edit.with_system if self._keeps_system(messages) else edit.with_opening
+            messages = place(messages, self.codec.escape(variant.system))
+        return messages
+
+    def _keeps_system(self, messages: Sequence[Message]) -> bool:
+        try:
+            return _PROBE in self.render(edit.with_system(messages, _PROBE))
+        except InputError:
+            return False

@@ -1,0 +1,70 @@
+"""Tokenises another conversation about the same images, without processing them again."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile, zip_longest
+
+from contrafuse.errors import InputError
+from contrafuse.prompts.codec import ESCAPE, Codec
+from contrafuse.prompts.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """How a processor turned a rendered conversation into a prompt."""
+
+    prompt: Prompt
+    codec: Codec
+    placeholder: str
+    lead: tuple[int, ...]
+    """BOS tokens that the tokenizer added."""
+    expansions: Sequence[str]
+    """What each image's placeholder became."""
+    tail: str
+    """What follows the conversation: a generation prompt, a prefilled answer."""
+    trimmed: bool
+    """The tail stands in for the white space that ends the conversation."""
+
+    @classmethod
+    def align(
+        cls, prompt: Prompt, rendered: str, codec: Codec, placeholder: str, bos: int | None
+    ) -> "Transcript":
+        """Fails unless the prompt starts with `rendered`, but for its expanded images."""
+        ids = codec.encode(rendered)
+        added, own = (len(list(takewhile(lambda token: token == bos, x))) for x in (prompt.ids, ids))
+        lead = prompt.ids[: max(added - own, 0)]
+        actual, expected = codec.spell(prompt.ids[len(lead) :]), codec.spell(ids)
+        for trimmed in (False, True):
+            segments = (expected.rstrip() if trimmed else expected).split(placeholder)
+            if found := _match(actual, segments, placeholder, codec.controls.get(prompt.image_token or -1)):
+                return cls(prompt, codec, placeholder, lead, *found, trimmed)
+        raise InputError("its text is not what the processor's chat template writes")
+
+    def rewrite(self, rendered: str) -> Prompt:
+        """The prompt of a conversation with the same images, or with none."""
+        segments = (rendered.rstrip() if self.trimmed else rendered).split(self.placeholder)
+        expansions = self.expansions if len(segments) > 1 else []
+        expanded = "".join(a + b for a, b in zip_longest(segments, expansions, fillvalue=""))
+        ids = self.lead + self.codec.encode(expanded + self.tail)
+        return self.prompt.with_ids(ids) if expansions else Prompt(ids, self.prompt.image_token)
+
+
+def _match(
+    actual: str, segments: list[str], placeholder: str, token: str | None
+) -> tuple[list[str], str] | None:
+    """What stands between the segments in `actual`, and what follows the last."""
+    token = token or placeholder
+    if not actual.startswith(segments[0]):
+        return None
+    at = len(segments[0])
+    expansions = []
+    for number, segment in enumerate(segments[1:], 2):
+        # An expansion holds an image token, the last one holds the last, and none ends inside a tag.
+        image = (actual.rfind if number == len(segments) else actual.find)(token, at)
+        skip = re.compile(rf"(?><[^<>\s{ESCAPE}]+>|.)*?(?={re.escape(segment)})", re.DOTALL)
+        if image < 0 or not (found := skip.match(actual, image + len(token))):
+            return None
+        expansions.append(actual[at : found.end()])
+        at = found.end() + len(segment)
+    return None if token in actual[at:] else (expansions, actual[at:])

@@ -1,0 +1,78 @@
+"""Runs chunks through the fused decoder: small passes on kept bindings and graphs, prefills on fresh ones."""
+
+from collections.abc import Sequence
+
+import torch
+
+from contrafuse.lru import LRU
+from contrafuse.ops.contract import STATIC_TOKENS, Backend, bucket
+from contrafuse.runners.decoder import Decoder
+from contrafuse.runners.graphs import Graphs
+from contrafuse.runners.program import Buffers, Chunk, Program, Readout
+from contrafuse.runners.runner import Output, Stage
+from contrafuse.runners.storage import Storage
+
+
+class Executor:
+    """Valid until the storage grows."""
+
+    def __init__(self, decoder: Decoder, backend: Backend, storage: Storage) -> None:
+        self._decoder, self._backend, self._storage = decoder, backend, storage
+        self._buffers = Buffers.allocate(decoder, STATIC_TOKENS)
+        self._states, self._logits = self._outputs(STATIC_TOKENS)
+        self._programs: LRU[Program] = LRU(48)
+        self._readouts: LRU[Readout] = LRU(256)
+        device = decoder.embedding.device
+        self._graphs = Graphs(device) if backend.capturable and device.type == "cuda" else None
+
+    def run(self, chunks: Sequence[Chunk], stage: Stage) -> Output:
+        readout = self._readout(sum(len(chunk.ends) for chunk in chunks), stage)
+        if len(chunks) == 1 and len(chunks[0].tokens) <= STATIC_TOKENS and not chunks[0].features:
+            program = self._program(chunks[0])
+
+            def work() -> None:
+                program.run(readout.states, readout.first_layer)
+                readout.run()
+
+            if self._graphs:
+                self._graphs.run((program, readout), work)
+            else:
+                work()
+            return readout.output
+
+        done = 0
+        for chunk in chunks:
+            states = readout.states[:, done : done + len(chunk.ends)]
+            self._program(chunk).run(states, readout.first_layer, chunk)
+            done += len(chunk.ends)
+        readout.run()
+        return readout.output
+
+    def _program(self, chunk: Chunk) -> Program:
+        parts = (self._decoder, self._backend, self._storage)
+        if len(chunk.tokens) > STATIC_TOKENS:
+            program = Program(*parts, Buffers.allocate(self._decoder, len(chunk.tokens)))
+        else:
+            size = bucket(len(chunk.tokens), self._backend)
+            program = self._programs.get(size) or self._programs.put(
+                size, Program(*parts, self._buffers.first(size))
+            )
+        program.load(chunk)
+        return program
+
+    def _readout(self, branches: int, stage: Stage) -> Readout:
+        if branches > STATIC_TOKENS:
+            return Readout(self._decoder, self._backend, *self._outputs(branches), stage)
+        rows = bucket(branches, self._backend)
+        if readout := self._readouts.get((rows, stage)):
+            return readout
+        layers, _, hidden = self._states.shape
+        states = self._states.view(-1, hidden)[: layers * rows].view(layers, rows, hidden)
+        readout = Readout(self._decoder, self._backend, states, self._logits[:rows], stage)
+        return self._readouts.put((rows, stage), readout)
+
+    def _outputs(self, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+        head = self._decoder.head.weight
+        vocabulary, hidden = head.shape
+        states = head.new_empty(len(self._decoder.layers), rows, hidden, dtype=torch.float32)
+        return states, head.new_empty(rows, vocabulary, dtype=torch.float32)

@@ -1,0 +1,30 @@
+"""CUDA graphs of passes on static buffers."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+
+from contrafuse.lru import LRU
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self._graphs: LRU[tuple[torch.cuda.CUDAGraph, object]] = LRU(256)
+        self._stream = torch.cuda.Stream(device)
+        # Nothing that a pass allocates outlives it, so all graphs can share memory in any order.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def run(self, key: Hashable, work: Callable[[], None]) -> None:
+        """Does the work, which must be the same for equal keys. The first time, it is also captured."""
+        if known := self._graphs.get(key):
+            known[0].replay()
+            return
+        # Capturing executes nothing. This run gives the result, and sets up kernels and cuBLAS's workspace.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            work()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            work()
+        self._graphs.put(key, (graph, work))  # `work` keeps the captured buffers alive

@@ -1,0 +1,128 @@
+"""The fused decoder, written once over the ops and bound to buffers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from contrafuse.ops.contract import Attention, Backend, Launch, Packing, Span
+from contrafuse.runners.decoder import Decoder
+from contrafuse.runners.runner import Output, Stage
+from contrafuse.runners.storage import Storage
+from contrafuse.triton_kernels.rules import Lens
+
+
+@dataclass
+class Chunk:
+    """The packed tokens of one forward pass, on the host."""
+
+    positions: list[list[int]]
+    """For each axis."""
+    tokens: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    """Where a branch's last token stands."""
+    pictured: list[int] = field(default_factory=list)
+    """Where image tokens stand."""
+    features: list[Tensor] = field(default_factory=list)
+    """Theirs, in runs of [1 + DeepStack layers, tokens, hidden]."""
+
+
+class Buffers(NamedTuple):
+    """Activations for some number of tokens. Smaller passes use the first rows."""
+
+    stream: Tensor
+    qkv: Tensor
+    mixed: Tensor
+    gated: Tensor
+    cos: Tensor
+    sin: Tensor
+
+    @classmethod
+    def allocate(cls, decoder: Decoder, tokens: int) -> "Buffers":
+        layer, like = decoder.layers[0], decoder.embedding
+        return cls(
+            like.new_empty(tokens, like.shape[1], dtype=torch.float32),
+            like.new_empty(tokens, sum(len(linear.weight) for linear in layer.qkv)),
+            like.new_empty(tokens, len(layer.qkv[0].weight)),
+            like.new_empty(tokens, len(layer.gate.weight)),
+            *(like.new_empty(tokens, decoder.head_dim // 2, dtype=torch.float32) for _ in range(2)),
+        )
+
+    def first(self, tokens: int) -> "Buffers":
+        return Buffers(*(buffer[:tokens] for buffer in self))
+
+
+class Program:
+    """Every layer, for a fixed number of tokens. A shorter chunk is padded."""
+
+    def __init__(self, decoder: Decoder, backend: Backend, storage: Storage, buffers: Buffers) -> None:
+        self._decoder, self._stream = decoder, buffers.stream
+        stream, qkv, mixed, gated, cos, sin = buffers
+        # One tensor, so that a pass costs one upload. Its rows are padded to keep them 16-byte aligned.
+        self._indices = storage.table.new_zeros(4 + decoder.position_axes, -(-len(stream) // 4) * 4)
+        self._tokens, rows, indices, self._ends = self._indices[:4, : len(stream)]
+        self._positions = self._indices[4:, None, : len(stream)].squeeze(0)
+        self._packing = packing = Packing(storage.table, rows, indices, cos, sin, [])
+        self._layers = [
+            (
+                backend.norm_project(stream, layer.attention_norm, layer.qkv, qkv),
+                backend.attend(
+                    qkv, packing, Attention(keys, values, layer.scale, layer.q_norm, layer.k_norm), mixed
+                ),
+                backend.project_add(mixed, layer.output, stream),
+                backend.norm_gate(stream, layer.mlp_norm, layer.gate, layer.up, gated),
+                backend.project_add(gated, layer.down, stream),
+            )
+            for layer, keys, values in zip(decoder.layers, storage.keys, storage.values, strict=True)
+        ]
+
+    def load(self, chunk: Chunk) -> None:
+        rows = [span.row for span in chunk.spans for _ in range(span.fresh)]
+        indices = [span.cached + at for span in chunk.spans for at in range(span.fresh)]
+        width = self._indices.shape[1]
+        lines = [chunk.tokens, rows, indices, chunk.ends, *chunk.positions]
+        padded = torch.tensor([line + [0] * (width - len(line)) for line in lines], dtype=torch.int32)
+        self._indices.copy_(padded, non_blocking=True)
+        self._packing.spans = chunk.spans
+
+    def run(self, states: Tensor, first_layer: int, pictured: Chunk | None = None) -> None:
+        """Leaves the output of each layer from `first_layer` on, at the chunk's ends, in `states`."""
+        stream, packing, ends = self._stream, self._packing, self._ends[: states.shape[1]]
+        stream.copy_(F.embedding(self._tokens, self._decoder.embedding))
+        cos, sin = self._decoder.rotary(stream, self._positions)
+        packing.cos.copy_(cos[0, :, : packing.cos.shape[1]])
+        packing.sin.copy_(sin[0, :, : packing.sin.shape[1]])
+        deepstack: list[Tensor] = []
+        if pictured and pictured.features:
+            where = torch.tensor(pictured.pictured, device=stream.device)
+            embeddings, *deepstack = torch.cat(pictured.features, dim=1)
+            stream[where] = embeddings.float()
+        for layer, launches in enumerate(self._layers):
+            for launch in launches:
+                launch()
+            if layer < len(deepstack):
+                stream[where] += deepstack[layer]
+            if layer >= first_layer:
+                torch.index_select(stream, 0, ends, out=states[layer])
+
+
+class Readout:
+    """The head and the stage that follows it, for a fixed number of branches."""
+
+    def __init__(
+        self, decoder: Decoder, backend: Backend, states: Tensor, logits: Tensor, stage: Stage
+    ) -> None:
+        self.states = states
+        self.first_layer = len(states) - 1 if stage.first_layer is None else stage.first_layer
+        self.output = Output(logits, Lens(states, *decoder.head, *decoder.norm))
+        self._launches: list[Launch] = [
+            backend.norm_project(states[-1], decoder.norm, [decoder.head], logits),
+            stage.bind(self.output),
+        ]
+
+    def run(self) -> None:
+        for launch in self._launches:
+            launch()

@@ -1,0 +1,37 @@
+"""The vision tower on the native attention kernel, which on a CPU is several times faster than torch's."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from contrafuse.ops import native
+from contrafuse.runners.shell import shallow
+
+_NAME = "contrafuse_native"
+
+
+def accelerated(module: nn.Module) -> nn.Module:
+    """A private copy that shares the weights. The user's tower keeps its own attention."""
+    AttentionInterface.register(_NAME, _attention)
+    twin: Any = shallow(module)
+    for name, child in module.named_children():
+        setattr(twin, name, accelerated(child))
+    config = getattr(module, "config", None)
+    # Only the attention modules change their config, so masks are still made as SDPA wants them.
+    if type(module).__name__.endswith("Attention") and config and config._attn_implementation == "sdpa":
+        twin.config = copy.copy(config)
+        twin.config._attn_implementation_internal = _NAME
+    return twin  # type: ignore[no-any-return]
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
+) -> Any:
+    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    special = attention_mask is not None or causal or options.get("dropout") or k.shape[1] != q.shape[1]
+    if special or q.dtype not in native.DTYPES or not q.is_cpu:
+        return sdpa_attention_forward(module, q, k, v, attention_mask, **options)
+    return native.full_attention(q, k, v, options.get("scaling") or q.shape[-1] ** -0.5), None

@@ -1,0 +1,62 @@
+"""Builds the backend, the runner and the loop for a model as it is now."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal, Self
+
+import torch
+
+from contrafuse.ops.select import BackendName, select
+from contrafuse.runners.families import fused_decoder
+from contrafuse.runners.fused import FusedRunner
+from contrafuse.runners.generic import TransformersRunner
+from contrafuse.runners.runner import Runner
+from contrafuse.runners.shell import Shell
+from contrafuse.runners.survey import alteration
+from contrafuse.runtime.limits import Limits
+from contrafuse.runtime.loop import Loop
+from contrafuse.runtime.scoring import Scorer
+
+RunnerName = Literal["auto", "transformers"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: BackendName
+    runner: RunnerName
+    cache_bytes: int | None
+    max_batch: int
+
+    def budget(self, device: torch.device) -> int:
+        """For KV and image features together."""
+        if self.cache_bytes is not None:
+            return self.cache_bytes
+        return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 1 << 30
+
+
+@dataclass(frozen=True)
+class Assembly:
+    backend: str
+    reason: str
+    limits: Limits
+    shell: Shell
+    loop: Loop
+
+    @classmethod
+    def of(cls, model: Any, settings: Settings) -> Self:
+        backend, limits = select(settings.backend, model.device, model.dtype), Limits.of(model)
+        budget = settings.budget(model.device)
+        # Foreign code can change what it does between calls, so nothing is kept from one to the next.
+        altered = alteration(model)
+        shell = Shell(model, 0 if altered else budget // 8)
+        if backend.name == "native" and not altered:
+            shell.replace_tower(import_module("contrafuse.runners.tower").accelerated)
+        decoder = fused_decoder(model) if settings.runner == "auto" else "it was asked for"
+        runner: Runner
+        if isinstance(decoder, str):
+            runner, reason = TransformersRunner(shell), decoder
+        else:
+            runner = FusedRunner(shell, decoder, backend, budget - budget // 8)
+            reason = f"{model.config.model_type} is a family of the fused decoder"
+        loop = Loop(runner, Scorer(backend, model.device, limits.vocabulary), settings.max_batch)
+        return cls(backend.name, reason, limits, shell, loop)

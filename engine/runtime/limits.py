@@ -1,0 +1,45 @@
+"""The facts about a model against which requests are checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from contrafuse.errors import InputError
+from contrafuse.prompts.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class Limits:
+    depth: int
+    context: int
+    embeddings: int
+    vocabulary: int
+    image_token: int | None
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        text, head = model.config.get_text_config(), model.get_output_embeddings()
+        return cls(
+            depth=text.num_hidden_layers,
+            context=getattr(text, "max_position_embeddings", None) or 1 << 20,
+            embeddings=getattr(model.get_input_embeddings(), "num_embeddings", text.vocab_size),
+            vocabulary=getattr(head, "out_features", text.vocab_size),
+            image_token=getattr(model.config, "image_token_id", None),
+        )
+
+    def room(self, prompts: Sequence[Prompt]) -> int:
+        """How many tokens can be generated before the longest of these prompts fills the context."""
+        longest = max(len(prompt.ids) for prompt in prompts)
+        if longest > self.context:
+            raise InputError(
+                f"the prompt has {longest:,} tokens, but the model's context holds {self.context:,}; "
+                "shorten it, or use fewer or smaller images"
+            )
+        for prompt in prompts:
+            # Some models give the image placeholder an id that has no embedding.
+            ids = set(prompt.ids) - {prompt.image_token if prompt.images else None}
+            if strays := [token for token in ids if not 0 <= token < self.embeddings]:
+                raise InputError(
+                    f"token {strays[0]} is outside the model's vocabulary; use the model's own processor"
+                )
+        return self.context - longest + 1

@@ -1,0 +1,43 @@
+"""The return value of `generate`, shaped as transformers shapes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from contrafuse.runtime.generation import Generation
+from contrafuse.runtime.options import Options
+from contrafuse.runtime.reply import Reply
+
+
+@dataclass
+class GenerateOutput(GenerateDecoderOnlyOutput):
+    replies: list[Reply] | None = None
+
+
+def assemble(ids: Tensor, jobs: Sequence[Generation], options: Options) -> Any:
+    replies = [reply for job in jobs for reply in job.result()]
+    steps = max(len(reply.token_ids) for reply in replies)
+    padded = [reply.token_ids + [options.pad] * (steps - len(reply.token_ids)) for reply in replies]
+    sequences: Any = torch.cat([ids, ids.new_tensor(padded)], dim=1)
+    if not options.config.return_dict_in_generate:
+        return sequences
+    return GenerateOutput(
+        sequences=sequences,
+        scores=_by_step([job.answering.scores for job in jobs], steps, ids.device),
+        logits=_by_step([job.answering.logits for job in jobs], steps, ids.device),
+        replies=replies,
+    )
+
+
+def _by_step(kept: Sequence[Sequence[Tensor]], steps: int, device: torch.device) -> Any:
+    """A [rows, vocabulary] tensor for each step, with zeros for rows that had finished."""
+    if not kept[0]:
+        return None
+    return tuple(
+        torch.cat([own[step] if step < len(own) else torch.zeros_like(own[0]) for own in kept]).to(device)
+        for step in range(steps)
+    )

@@ -1,0 +1,70 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from contrafuse.methods.gated import Verdict
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Step:
+    token_id: int
+    plain_token_id: int
+    """The main branch's own greedy choice."""
+    triggered: bool
+    """The method's rule applied. Always so for a contrast without a trigger; never for plain decoding."""
+    weight: float
+    """The trigger's w."""
+    hesitation: float | None
+    """What the trigger measured, if anything: HTDC's hesitation, the top-two margin, or M3ID's max p."""
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Wall-clock seconds. A branch's start-up is in `vision` and `prefill`, even if it comes mid-answer."""
+
+    vision: float
+    prefill: float
+    decode: float
+    first_token: float
+    total: float
+    steps: list[float]
+    """`decode`, for each token after the first."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    forward_passes: int
+    vision_passes: int
+    prefill_tokens: int
+    """Prompt tokens that were computed, over all branches."""
+    reused_tokens: int
+    """Prompt tokens that another branch or an earlier request had computed."""
+    trigger_rate: float
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    steps: list[Step]
+    stats: Stats
+    gate: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    answer: str
+    scores: dict[str, float]
+    """Log-probabilities, normalised over the candidates."""
+    coverage: float
+    """The main branch's probability on all the candidates."""
+    plain_answer: str
+    triggered: bool
+    weight: float
+    hesitation: float | None
+    stats: Stats
