@@ -39,7 +39,9 @@ def decode_batched(
     `max_new_tokens` rounds up to the same multiple of 128.
     """
     branches = BatchedBranches(model, inputs, method, max_new_tokens if compiled else None)
-    return run(model, branches, Picker(method), max_new_tokens, eos_token_ids, explain=explain)
+    # One sweep over methods and prompts needs more shapes than the eight that torch allows a function.
+    with torch._dynamo.config.patch(recompile_limit=256):
+        return run(model, branches, Picker(method), max_new_tokens, eos_token_ids, explain=explain)
 
 
 class BatchedBranches:

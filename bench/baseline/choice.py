@@ -86,12 +86,12 @@ def _token_forms(
     tokenizer: Any, candidates: Sequence[str], forms: Mapping[str, Sequence[str]]
 ) -> list[list[Form]]:
     """For each candidate, the distinct token sequences that are scored."""
-    whole = []
+    whole: list[list[Form]] = []
     for candidate in candidates:
         cases = (candidate, candidate.lower(), candidate.capitalize(), candidate.upper())
         texts = forms.get(candidate, [space + case for case in cases for space in ("", " ")])
         whole.append(sorted({tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts}))
-    single = [[form for form in own if len(form) == 1] for own in whole]
+    single: list[list[Form]] = [[form for form in own if len(form) == 1] for own in whole]
     # A number's token also begins longer numbers, and tokenizers split the space off it.
     has_number = any(_NUMBER.fullmatch(candidate.strip()) for candidate in candidates)
     return single if all(single) and not has_number else whole
