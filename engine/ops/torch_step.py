@@ -85,7 +85,8 @@ def _top(z: Tensor, k: Tensor, most: int) -> tuple[Tensor, Tensor]:
     return ranked, ids[: ranked.shape[1]] < k
 
 
-def _hesitation(z: Tensor, rules: Rules, lens: Lens) -> Tensor:
+def keyword_probabilities(z: Tensor, rules: Rules, lens: Lens) -> tuple[Tensor, Tensor]:
+    """Each row's keywords [rows, keywords], and their probabilities q [rows, layers, keywords]."""
     table = rules.table
     keywords, kept = _top(z, table[:, Column.KEYWORD_K, None], rules.extent.keywords)
     states = lens.states[table[:, rules.layers_at :].long(), table[:, Column.MAIN, None].long()].float()
@@ -98,8 +99,11 @@ def _hesitation(z: Tensor, rules: Rules, lens: Lens) -> Tensor:
         if lens.head_bias is not None:
             logits = logits + lens.head_bias[keywords].float()[:, None]
     logits = logits / table[:, Column.KEYWORD_TEMPERATURE, None, None]
-    updates = torch.where(kept[:, None], logits, -math.inf).softmax(2).diff(dim=1)
+    return keywords, torch.where(kept[:, None], logits, -math.inf).softmax(2)
 
+
+def _hesitation(z: Tensor, rules: Rules, lens: Lens) -> Tensor:
+    table, updates = rules.table, keyword_probabilities(z, rules, lens)[1].diff(dim=1)
     mu, floor = table[:, Column.MOMENTUM, None], table[:, Column.UPDATE_FLOOR]
     momentum, total = updates[:, 0], torch.zeros_like(floor)
     for j in range(1, updates.shape[1]):
