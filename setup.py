@@ -27,7 +27,7 @@ X86_SETS = {
     "avx512bf16": ["-mavx512bf16", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
     "avx2": ["-mavx2", "-mfma"],
 }
-FLAGS = ["-std=c++17", "-O2", "-fvisibility=hidden", "-fno-math-errno", "-fno-strict-aliasing"]
+FLAGS = ["-std=c++17", "-O2", "-fvisibility=hidden", "-fno-math-errno", "-fno-wrapv", "-fno-strict-aliasing"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
 

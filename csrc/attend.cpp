@@ -1,16 +1,16 @@
 // attend: rotate q and k, store k and v in the pool, then let each token attend to its branch's slots.
 //
 // Packed tokens fall into runs, each of adjacent tokens of one branch. A run with enough queries to fill
-// registers goes to flash.h; the tokens of the others go to partial.h. All stores come first, since a branch
+// registers goes to flash.h; the tokens of the others go to decoding.h. All stores come first, since a branch
 // may read slots that another writes.
 
-#include "partial.h"
+#include "decoding.h"
+#include "flash.h"
 
 namespace contrafuse::ISA {
 namespace {
 
-constexpr Size kFewQueries = kLanes == 16 ? 11 : 7;  // of a run, for each KV head
-constexpr Size kShortestPiece = 64, kLongestPiece = 256;
+constexpr Size kFewQueries = kLanes == 16 ? 15 : 7;  // of a run, for each KV head
 
 struct Run {
   Size token, tokens;
@@ -138,76 +138,14 @@ class Pass {
     });
   }
 
-  // A token of a short run, whose context is cut into `pieces`. Their results start at index `partial`.
-  struct Decoding {
-    Size token, length;
-    const int32_t* slots;
-    Size pieces, partial;
-  };
-
   void attend_short_runs() const {
-    Scratch<Decoding> tokens(job_.qkv.rows);
-    Size count = 0, keys = 0, pieces = 0;
+    Scratch<Token<T>> tokens(job_.qkv.rows);
+    Size count = 0;
     for (const Run* run = runs_; run < runs_ + count_; ++run)
-      for (Size t = 0; is_short(*run) && t < run->tokens; ++t) {
-        tokens[count++] = {run->token + t, run->cached + t + 1, run->slots, 0, 0};
-        keys += run->cached + t + 1;
-      }
-    if (!count) return;
-    const int threads = threads_for(2 * keys * kv_heads_ * dim_, threads_);
-    const Size longest = max(kShortestPiece, min(keys * kv_heads_ / (8 * threads), kLongestPiece));
-    for (Decoding* token = tokens; token < tokens + count; ++token) {
-      token->pieces = ceil_div(token->length, longest);
-      token->partial = pieces;
-      pieces += token->pieces;
-    }
-
-    const Size stride = heads_ * partial_size(dim_);
-    Scratch<float> partials(pieces * stride);
-    attend_pieces(tokens, count, pieces, threads, partials);
-    parallel_for(threads_for(pieces * stride, threads), count * kv_heads_, [&](Size i) {
-      const Decoding& token = tokens[i / kv_heads_];
-      for (Size h = i % kv_heads_ * group_; h < (i % kv_heads_ + 1) * group_; ++h)
-        merge_pieces(partials + token.partial * stride + h * partial_size(dim_), token.pieces, stride, dim_,
-                     head_of(job_.out, token.token, h));
-    });
-  }
-
-  // Each thread takes an equal number of keys from one list. Neighbours in it are the same piece of different
-  // tokens, so a prefix that branches share comes from memory once.
-  void attend_pieces(const Decoding* tokens, Size count, Size pieces, int threads, float* partials) const {
-    struct Task {
-      Piece<T> piece;
-      const T* q;
-      float* out;
-      Size middle;  // in keys from the start of the list
-    };
-    Scratch<Task> tasks(pieces * kv_heads_);
-    Size listed = 0, keys = 0;
-    for (Size h = 0; h < kv_heads_; ++h)
-      for (Size i = 0; listed < (h + 1) * pieces; ++i)
-        for (const Decoding* token = tokens; token < tokens + count; ++token) {
-          if (i >= token->pieces) continue;
-          const Size begin = token->length * i / token->pieces, length = token->length * (i + 1) / token->pieces - begin;
-          tasks[listed++] = {{pool(job_.keys, h), pool(job_.values, h), token->slots + begin, length},
-                             head_of(job_.qkv, token->token, h * group_),
-                             partials + ((token->partial + i) * heads_ + h * group_) * partial_size(dim_),
-                             keys + length / 2};
-          keys += length;
-        }
-
-    const Size share = ceil_div(keys, threads);
-    parallel_for(threads, threads, [&](Size thread) {
-      Size begin = 0, end;
-      while (begin < listed && tasks[begin].middle < thread * share) ++begin;
-      for (end = begin; end < listed && tasks[end].middle < (thread + 1) * share;) ++end;
-      for (Size i = begin; i < end; ++i) {
-        const Task& task = tasks[i];
-        for (Size j = 0; i == begin && j < task.piece.length; ++j)
-          prefetch_row(task.piece.keys + task.piece.slots[j] * dim_, dim_);
-        attend_piece(task.q, group_, task.piece, tasks[min(i + 1, end - 1)].piece, dim_, job_.scale, task.out);
-      }
-    });
+      for (Size t = 0; is_short(*run) && t < run->tokens; ++t)
+        tokens[count++] = {head_of(job_.qkv, run->token + t, 0), head_of(job_.out, run->token + t, 0), run->slots,
+                           run->cached + t + 1};
+    if (count) Decoding<T>(job_, tokens, count, threads_).run();
   }
 
   const Attend& job_;

@@ -28,6 +28,7 @@ struct Query {
 };
 
 constexpr Size kFlashKeys = 64;
+constexpr Size kScoreStride = kFlashKeys + 8;  // so that groups do not alias in L1
 
 // How many queries a task should take: many, as each task stages K and V again, but not so that threads idle.
 constexpr Size flash_queries(Size total, int threads) {
@@ -52,11 +53,11 @@ class Flash {
         lanes_(groups_),
         keys_(kFlashKeys * words_),
         values_(kFlashKeys / kPerWord<T> * channels_),
-        scores_(kOuterGroups * kFlashKeys) {
+        scores_(kOuterGroups * kScoreStride) {
     memset(mixed_, 0, groups_ * channels_ * sizeof(Vec));
     for (Size g = 0; g < groups_; ++g) {
       pack_group<T>([&](int t) { return query(g, t).q; }, kLanes, dim_, packed_ + g * words_);
-      lanes_[g] = {splat(-kInfinity), Vec{}, Ints{}};
+      lanes_[g] = {splat(-kInfinity), Vec{}, Vec{}, Ints{}};
       for (int t = 0; t < kLanes; ++t) lanes_[g].visible[t] = query(g, t).visible;
     }
   }
@@ -81,6 +82,7 @@ class Flash {
  private:
   struct Lanes {
     Vec peak, total;
+    Vec decay;  // what the latest block shrank earlier weights by
     Ints visible;
   };
 
@@ -101,39 +103,46 @@ class Flash {
     }
   }
 
-  // Adds the first `keys` of the staged block to a panel's softmax and output.
+  // Adds the first `keys` of the staged block to a panel's softmax and output. Each stage is a function of its
+  // own, since a tile leaves no registers for another stage's constants.
   template <int Groups>
-  __attribute__((noinline)) void absorb(Size group, Size begin, Size keys) {
-    Lanes* const lanes = lanes_ + group;
-    Vec* const scores = scores_;
-    const Size dim = dim_, words = words_, channels = channels_;
-    const Vec scale = splat(scale_);
+  void absorb(Size group, Size begin, Size keys) {
+    score<Groups>(group, keys);
+    for (int g = 0; g < Groups; ++g) soften(scores_ + g * kScoreStride, begin, keys, lanes_[group + g]);
+    mix<Groups>(group, keys);
+  }
 
+  template <int Groups>
+  NEVER_INLINE void score(Size group, Size keys) {
+    const Size words = words_, depth = ceil_div(dim_, kPerWord<T>);
     for (Size j = 0; j < keys; j += kOuterRows) {
       const float* const rows = keys_ + j * words;
+      Vec* const scores = scores_ + j;
       OuterTile<T, Groups> tile;
-      tile.each([](Vec& total, int, int) INLINED { total = Vec{}; });
-      tile.add([&](int r, Size k) INLINED { return splat_word(rows + r * words, k); }, packed_ + group * words, words,
-               0, ceil_div(dim, kPerWord<T>));
-      tile.each([&](Vec& total, int r, int g) INLINED { scores[g * kFlashKeys + j + r] = total * scale; });
-    }
-
-    Vec decay[Groups];
-    for (int g = 0; g < Groups; ++g) decay[g] = soften(scores + g * kFlashKeys, begin, keys, lanes[g]);
-
-    for (Size c = 0; c < dim; c += kOuterRows) {
-      Vec* const mixed = mixed_ + group * channels + c;
-      const float* const columns = values_ + c;
-      OuterTile<T, Groups> tile;
-      tile.each([&](Vec& total, int r, int g) INLINED { total = mixed[g * channels + r] * decay[g]; });
-      tile.add([&](int r, Size k) INLINED { return splat_word(columns + k * channels, r); }, scores, kFlashKeys, 0,
-               keys / kPerWord<T>);
-      tile.each([&](Vec& total, int r, int g) INLINED { mixed[g * channels + r] = total; });
+      clear(tile.totals);
+      tile.add([&](int r, Size k) INLINED { return splat_word(rows + r * words, k); }, packed_ + group * words, words, 0, depth);
+      const Vec scale = splat(scale_);
+      tile.each([&](Vec& total, int r, int g) INLINED { scores[g * kScoreStride + r] = total * scale; });
     }
   }
 
-  // Turns a group's scores into words of weights, in place. Returns what earlier weights shrink by.
-  static ALWAYS_INLINE Vec soften(Vec* scores, Size begin, Size keys, Lanes& lanes) {
+  template <int Groups>
+  NEVER_INLINE void mix(Size group, Size keys) {
+    const Size channels = channels_;
+    const Lanes* const lanes = lanes_ + group;
+    for (Size c = 0; c < dim_; c += kOuterRows) {
+      Vec* mixed[Groups];
+      UNROLLED for (int g = 0; g < Groups; ++g) mixed[g] = mixed_ + (group + g) * channels + c;
+      const float* const columns = values_ + c;
+      OuterTile<T, Groups> tile;
+      tile.each([&](Vec& total, int r, int g) INLINED { total = mixed[g][r] * lanes[g].decay; });
+      tile.add([&](int r, Size k) INLINED { return splat_word(columns + k * channels, r); }, scores_, kScoreStride, 0, keys / kPerWord<T>);
+      tile.each([&](Vec& total, int r, int g) INLINED { mixed[g][r] = total; });
+    }
+  }
+
+  // Turns a group's scores into words of weights, in place.
+  NEVER_INLINE static void soften(Vec* scores, Size begin, Size keys, Lanes& lanes) {
     for (Size j = max(0, lanes.visible[0] - begin); j < keys; ++j)
       scores[j] = int32_t(begin + j) < lanes.visible ? scores[j] : splat(-kInfinity);
     Vec peak = lanes.peak;
@@ -146,10 +155,9 @@ class Flash {
       scores[j / kPerWord<T>] = weave<T>(upper, lower);
       if constexpr (kPerWord<T> == 1) scores[j + 1] = lower;
     }
-    const Vec decay = exp2(lanes.peak - peak);
+    lanes.decay = exp2(lanes.peak - peak);
     lanes.peak = peak;
-    lanes.total = fma(lanes.total, decay, total);
-    return decay;
+    lanes.total = fma(lanes.total, lanes.decay, total);
   }
 
   const Query<T>* const queries_;

@@ -1,15 +1,12 @@
-// Attention of one token over a piece of its context, for all the query heads that share a KV head.
-//
-// Decoding has too few queries to give threads one each, so they split the context instead, and each head's
-// pieces are merged afterwards.
+// Attention of a few queries over a piece of one KV head's context, to be merged with the other pieces.
 #pragma once
 
-#include "flash.h"
+#include "tiles.h"
 
 namespace contrafuse::ISA {
 namespace {
 
-// What a piece leaves for each head: head_dim unnormalised outputs, the peak score and the sum of weights.
+// What a piece leaves for each query: head_dim unnormalised outputs, the peak score and the sum of weights.
 constexpr Size partial_size(Size head_dim) { return head_dim + 2; }
 
 template <class T>
@@ -19,88 +16,99 @@ struct Piece {
   Size length;
 };
 
-// out[h][c] = Σ_j weights[h][j] · value j's channel c, for n ≤ Width · kLanes channels from `channel` on.
-template <int Heads, int Width, class T>
-ALWAYS_INLINE void mix_values(const Piece<T>& piece, const Piece<T>& next, Size dim, Size channel, Size n,
-                              const Part<T>* weights, Size stride, float* out) {
-  Vec totals[Heads][Width];
-  UNROLLED for (int i = 0; i < Heads * Width; ++i) totals[i / Width][i % Width] = Vec{};
-  for (Size j = 0; j < piece.length; j += kPerWord<T>) {
-    UNROLLED for (int i = 0; i < kPerWord<T>; ++i)
-      prefetch_row(next.keys + next.slots[min(j + i, next.length - 1)] * dim + channel, n);
-    const T* upper = piece.values + piece.slots[j] * dim + channel;
-    const T* lower = piece.values + piece.slots[min(j + 1, piece.length - 1)] * dim + channel;
-    UNROLLED for (int c = 0; c < Width; ++c) {
-      const Vec value = weave(upper + c * kLanes, lower + c * kLanes, n - c * kLanes);
-      UNROLLED for (int h = 0; h < Heads; ++h)
-        totals[h][c] = multiply_add<T>(value, splat_word(weights + h * stride + j, 0), totals[h][c]);
-    }
+template <class T>
+struct PieceQuery {
+  const T* q;
+  float* partial;
+};
+
+// Where a piece's rows lie, and which of the next piece to prefetch beside each. The lists run on
+// to whole tiles by repeating their last entry.
+template <class T>
+struct Rows {
+  const T *const *keys, *const *values, *const *next_keys;
+  Size length;
+};
+
+// partial[c] = Σ_j weights[j] · value j's channel c, for n ≤ Width · kLanes channels from `channel` on.
+template <int Count, int Width, class T>
+ALWAYS_INLINE void mix_values(const PieceQuery<T>* queries, const Rows<T>& rows, Size channel, Size n,
+                              const Part<T>* weights, Size stride) {
+  Vec totals[Count][Width];
+  clear(totals);
+  for (Size j = 0; j < rows.length; j += kPerWord<T>) {
+    UNROLLED for (int i = 0; i < kPerWord<T>; ++i) prefetch_row(rows.next_keys[j + i] + channel, n);
+    const T *upper = rows.values[j] + channel, *lower = rows.values[j + kPerWord<T> - 1] + channel;
+    accumulate<T>(totals, [&](int i) INLINED { return splat_word(weights + i * stride + j, 0); }, [&](int c) INLINED { return weave(upper + c * kLanes, lower + c * kLanes, n - c * kLanes); });
   }
-  UNROLLED for (int h = 0; h < Heads; ++h)
+  UNROLLED for (int i = 0; i < Count; ++i)
     UNROLLED for (int c = 0; c < Width; ++c)
-      store(out + h * partial_size(dim) + channel + c * kLanes, totals[h][c], n - c * kLanes);
+      store(queries[i].partial + channel + c * kLanes, totals[i][c], n - c * kLanes);
+}
+
+// Turns scores into weights, padded with zeros to whole registers, and notes their peak and sum.
+template <class T>
+void weigh(float* scores, Size length, float scale, Part<T>* weights, float* tail) {
+  Vec peaks = splat(-kInfinity), total = {};
+  for (Size j = 0; j < length; j += kLanes) {
+    const Vec scaled = first(length - j, load(scores + j) * (scale * kLog2E), -kInfinity);
+    store(scores + j, scaled);
+    peaks = max(peaks, scaled);
+  }
+  const float peak = largest(peaks);
+  for (Size j = 0; j < length; j += kLanes) {
+    const Vec weight = exp2<T>(load(scores + j) - peak);
+    total += weight;
+    store(weights + j, weight);
+  }
+  tail[0] = peak;
+  tail[1] = sum(total);
 }
 
 // Memory stays busy throughout: scoring prefetches the values, and mixing prefetches the next piece's keys.
-template <int Heads, class T>
-ALWAYS_INLINE void attend_heads(const T* q, const Piece<T>& piece, const Piece<T>& next, Size dim, float scale,
-                                float* out) {
-  const Size length = piece.length, stride = round_up(length, kLanes), vectors = ceil_div(dim, kPerVec<T>);
-  Scratch<Vec> staged(Heads * vectors);
-  for (int h = 0; h < Heads; ++h) stage(q + h * dim, dim, staged + h * vectors);
+template <int Count, class T>
+ALWAYS_INLINE void attend_tile(const PieceQuery<T>* queries, const Rows<T> rows, Size dim, float scale) {
+  const Size stride = round_up(rows.length, kLanes), vectors = ceil_div(dim, kPerVec<T>);
+  Scratch<Vec> staged(Count * vectors);
+  Scratch<float> scores(Count * stride);
+  Scratch<Part<T>> weights(Count * stride);
+  for (int i = 0; i < Count; ++i) stage(queries[i].q, dim, staged + i * vectors);
 
-  Scratch<float> scores(Heads * stride);
-  for (Size j = 0; j < length; j += kDotRows) {
-    const T* keys[kDotRows];
-    UNROLLED for (int r = 0; r < kDotRows; ++r) {
-      const Size offset = piece.slots[min(j + r, length - 1)] * dim;
-      keys[r] = piece.keys + offset;
-      prefetch_row(piece.values + offset, dim);
-    }
-    float tile[Heads][kDotRows];
-    dot_tile<Heads>(keys, staged, dim, 0, tile);
-    UNROLLED for (int h = 0; h < Heads; ++h) memcpy(scores + h * stride + j, tile[h], sizeof tile[h]);
+  for (Size j = 0; j < rows.length; j += kDotRows) {
+    UNROLLED for (int r = 0; r < kDotRows; ++r) prefetch_row(rows.values[j + r], dim);
+    float tile[Count][kDotRows];
+    dot_tile<Count>(rows.keys + j, staged, dim, 0, tile);
+    UNROLLED for (int i = 0; i < Count; ++i) memcpy(scores + i * stride + j, tile[i], sizeof tile[i]);
   }
-
-  Scratch<Part<T>> weights(Heads * stride);
-  for (int h = 0; h < Heads; ++h) {
-    float* const row = scores + h * stride;
-    Vec peaks = splat(-kInfinity), total = {};
-    for (Size j = 0; j < length; j += kLanes) {
-      const Vec scaled = first(length - j, load(row + j) * (scale * kLog2E), -kInfinity);
-      store(row + j, scaled);
-      peaks = max(peaks, scaled);
-    }
-    const float peak = largest(peaks);
-    for (Size j = 0; j < length; j += kLanes) {
-      const Vec weight = exp2<T>(load(row + j) - peak);
-      total += weight;
-      store(weights + h * stride + j, weight);
-    }
-    out[h * partial_size(dim) + dim] = peak;
-    out[h * partial_size(dim) + dim + 1] = sum(total);
-  }
+  for (int i = 0; i < Count; ++i)
+    weigh<T>(scores + i * stride, rows.length, scale, weights + i * stride, queries[i].partial + dim);
 
   Size c = 0;
-  for (; c + 4 * kLanes <= dim; c += 4 * kLanes) mix_values<Heads, 4>(piece, next, dim, c, 4 * kLanes, weights, stride, out);
-  for (; c < dim; c += kLanes) mix_values<Heads, 1>(piece, next, dim, c, min(kLanes, dim - c), weights, stride, out);
+  for (; c + 4 * kLanes <= dim; c += 4 * kLanes) mix_values<Count, 4>(queries, rows, c, 4 * kLanes, weights, stride);
+  for (; c < dim; c += kLanes) mix_values<Count, 1>(queries, rows, c, min(kLanes, dim - c), weights, stride);
 }
 
 template <class T>
-void attend_piece(const T* q, Size heads, const Piece<T>& piece, const Piece<T>& next, Size dim, float scale,
-                  float* out) {
-  const Size together = even_part(heads, kDotTokens);
-  for (Size h = 0; h < heads; h += together)
-    with_constant<kDotTokens>(min(together, heads - h), [&](auto count) {
-      const auto run = [&](Size known) INLINED {
-        attend_heads<count.value>(q + h * known, piece, next, known, scale, out + h * partial_size(known));
-      };
-      // The loops over a head are so short that knowing their length pays.
-      dim == 64 ? run(64) : dim == 128 ? run(128) : run(dim);
+void attend_piece(const PieceQuery<T>* queries, Size count, const Piece<T>& piece, const Piece<T>& next, Size dim,
+                  float scale) {
+  const Size padded = round_up(piece.length, kDotRows), together = even_part(count, kDotTokens);
+  Scratch<const T*> lists(3 * padded);
+  for (Size j = 0; j < padded; ++j) {
+    const Size offset = piece.slots[min(j, piece.length - 1)] * dim;
+    lists[j] = piece.keys + offset;
+    lists[padded + j] = piece.values + offset;
+    lists[2 * padded + j] = next.keys + next.slots[min(j, next.length - 1)] * dim;
+  }
+  const Rows<T> rows{lists, lists + padded, lists + 2 * padded, piece.length};
+  for (Size i = 0; i < count; i += together)
+    with_constant<kDotTokens>(min(together, count - i), [&](auto size) {
+      const auto run = [&](Size known) INLINED { attend_tile<size.value>(queries + i, rows, known, scale); };
+      // The loops over the commonest head are so short that knowing their length pays.
+      dim == 64 ? run(64) : run(dim);
     });
 }
 
-// One head's output from `count` partial results that lie `stride` floats apart. Overwrites their peaks.
+// One query's output from `count` partial results that lie `stride` floats apart. Overwrites their peaks.
 template <class T>
 void merge_pieces(float* partials, Size count, Size stride, Size dim, T* out) {
   float peak = -kInfinity, total = 0;

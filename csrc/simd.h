@@ -138,10 +138,11 @@ ALWAYS_INLINE void convert(const From* from, Size n, To* to) {
 }
 
 // Swaps the odd runs of Run lanes of a with the even runs of b. Transposes and reductions are made of this.
+// Single lanes are interleaved within each four instead, which every instruction set does in one operation.
 template <int Run>
 ALWAYS_INLINE void exchange(Vec& a, Vec& b) {
-#define EVEN_RUNS(i) (i & Run ? kLanes + i - Run : i)
-#define ODD_RUNS(i) (i & Run ? kLanes + i : i + Run)
+#define EVEN_RUNS(i) (Run == 1 ? i % 2 * kLanes + i / 4 * 4 + i % 4 / 2 : i & Run ? kLanes + i - Run : i)
+#define ODD_RUNS(i) (EVEN_RUNS(i) + (Run == 1 ? 2 : Run))
 #ifdef __clang__
   const Vec even = __builtin_shufflevector(a, b, EACH_LANE(EVEN_RUNS));
   b = __builtin_shufflevector(a, b, EACH_LANE(ODD_RUNS));
@@ -156,6 +157,12 @@ template <int Run = 1>
 ALWAYS_INLINE void transpose(Vec (&x)[kLanes]) {
   UNROLLED for (int i = 0; i < kLanes; ++i)
     if (!(i & Run)) exchange<Run>(x[i], x[i + Run]);
+  if constexpr (Run == 2)  // interleaving has left the middle two of each four in each other's place
+    UNROLLED for (int i = 1; i < kLanes; i += 4) {
+      const Vec second = x[i + 1];
+      x[i + 1] = x[i];
+      x[i] = second;
+    }
   if constexpr (2 * Run < kLanes) transpose<2 * Run>(x);
 }
 

@@ -151,8 +151,10 @@ void decide(const Step& job, Size row) {
     return with_row(job.others, whole(rule[kColumns + 2 * b], 0, job.others.rows, "a contrast row"), 0, body);
   };
 
-  Scratch<float> z(n), masked(n), own_scores(n);
-  widen(job.main, main, 0, z);
+  Scratch<float> widened(n), masked(n), own_scores(n);
+  const float* z = widened;
+  if (job.main.dtype == Dtype::float32) z = row_of<float>(job.main, main);
+  else widen(job.main, main, 0, widened);
   const Size plain = argmax(z, n);
   bool valid = z[plain] < kInfinity;
   for (Size b = 0; b < contrasts; ++b) valid &= with_other(b, [&](auto* other) { return is_valid(other, n); });

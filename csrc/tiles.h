@@ -81,23 +81,41 @@ ALWAYS_INLINE Vec weave(Vec upper, [[maybe_unused]] Vec lower) {
   return upper;
 }
 
+// totals[i][j] += a(i) · b(j). Keeps the shorter side in registers, and streams the longer past it.
+template <class T, int Rows, int Columns, class A, class B>
+ALWAYS_INLINE void accumulate(Vec (&totals)[Rows][Columns], const A& a, const B& b) {
+  constexpr bool hold_a = Rows <= Columns;
+  constexpr int shorter = min(Rows, Columns), longer = max(Rows, Columns);
+  Vec held[shorter];
+  UNROLLED for (int h = 0; h < shorter; ++h) held[h] = hold_a ? a(h) : b(h);
+  UNROLLED for (int s = 0; s < longer; ++s) {
+    const Vec streamed = hold_a ? b(s) : a(s);
+    UNROLLED for (int h = 0; h < shorter; ++h) {
+      Vec& total = hold_a ? totals[h][s] : totals[s][h];
+      total = multiply_add<T>(streamed, held[h], total);
+    }
+  }
+}
+
+template <int Rows, int Columns>
+ALWAYS_INLINE void clear(Vec (&totals)[Rows][Columns]) {
+  UNROLLED for (int i = 0; i < Rows; ++i)
+    UNROLLED for (int j = 0; j < Columns; ++j) totals[i][j] = Vec{};
+}
+
 // The dot tile, for few tokens: lanes run along the sum, so none is wasted, but each total needs a reduction.
 constexpr int kDotRows = 4;
-constexpr int kDotTokens = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
+constexpr int kDotTokens = kLanes == 16 ? 6 : kLanes == 8 ? 3 : 2;
 
 // out[t][r] = rows[r] · token t of the staged x. Prefetches `ahead` bytes down each row, unless that is 0.
 template <int Tokens, class T>
 ALWAYS_INLINE void dot_tile(const T* const* rows, const Vec* x, Size n, Size ahead, float (*out)[kDotRows]) {
   constexpr Size per_line = kLine / sizeof(T);
   const Size stride = ceil_div(n, kPerVec<T>);
-  Vec totals[Tokens * kDotRows];
-  UNROLLED for (Vec& total : totals) total = Vec{};
+  Vec totals[Tokens][kDotRows];
+  clear(totals);
   const auto advance = [&](Size i, Size left) INLINED {
-    UNROLLED for (int r = 0; r < kDotRows; ++r) {
-      const Vec w = load_words(rows[r] + i, left);
-      UNROLLED for (int t = 0; t < Tokens; ++t)
-        totals[t * kDotRows + r] = multiply_add<T>(w, x[t * stride], totals[t * kDotRows + r]);
-    }
+    accumulate<T>(totals, [&](int t) INLINED { return x[t * stride]; }, [&](int r) INLINED { return load_words(rows[r] + i, left); });
     ++x;
   };
   Size i = 0;
@@ -107,9 +125,11 @@ ALWAYS_INLINE void dot_tile(const T* const* rows, const Vec* x, Size n, Size ahe
     _Pragma("GCC unroll 1") for (Size j = 0; j < per_line; j += kPerVec<T>) advance(i + j, kPerVec<T>);
   }
   for (; i < n; i += kPerVec<T>) advance(i, n - i);
-  constexpr int count = min(Tokens * kDotRows, kLanes), rest = Tokens * kDotRows - count;
-  store(out[0], sums<count>(totals), count);
-  if constexpr (rest > 0) store(out[count / kDotRows], sums<rest>(totals + count), rest);
+  constexpr int size = Tokens * kDotRows, count = min(size, kLanes);
+  Vec flat[size];
+  UNROLLED for (int j = 0; j < size; ++j) flat[j] = totals[j / kDotRows][j % kDotRows];
+  store(out[0], sums<count>(flat), count);
+  if constexpr (size > count) store(out[count / kDotRows], sums<size - count>(flat + count), size - count);
 }
 
 // The outer tile, for many tokens: each lane is a token, kLanes of them make a group, and words of the left
@@ -131,14 +151,8 @@ struct OuterTile {
   // totals[r][g] += Σ_k left(r, k) · packed[g · stride + k]
   template <class Left>
   ALWAYS_INLINE void add(const Left& left, const Vec* packed, Size stride, Size begin, Size end) {
-    _Pragma("GCC unroll 1") for (Size k = begin; k < end; ++k) {
-      Vec right[Groups];
-      UNROLLED for (int g = 0; g < Groups; ++g) right[g] = packed[g * stride + k];
-      UNROLLED for (int r = 0; r < kOuterRows; ++r) {
-        const Vec word = left(r, k);
-        UNROLLED for (int g = 0; g < Groups; ++g) totals[r][g] = multiply_add<T>(word, right[g], totals[r][g]);
-      }
-    }
+    _Pragma("GCC unroll 1") for (Size k = begin; k < end; ++k)
+      accumulate<T>(totals, [&](int r) INLINED { return left(r, k); }, [&](int g) INLINED { return packed[g * stride + k]; });
   }
 };
 

@@ -1,0 +1,148 @@
+// Attention for tokens that bring few queries each, as in decoding.
+//
+// There are too few heads to give each thread its own, so threads split the contexts into pieces, and each
+// query's pieces are merged afterwards. Adjacent tokens whose contexts start with the same slots, such as the
+// branches of a request, share those pieces, so a common prefix is read once.
+#pragma once
+
+#include "partial.h"
+
+namespace contrafuse::ISA {
+namespace {
+
+constexpr Size kShortestPiece = 48, kLongestPiece = 256;
+constexpr Size kShortestShared = 16;
+
+template <class T>
+struct Token {
+  const T* q;  // all its heads
+  T* out;
+  const int32_t* slots;
+  Size length;
+  Size partial = 0, pieces = 0;  // its range of the partial results
+};
+
+template <class T>
+class Decoding {
+ public:
+  Decoding(const Attend& job, Token<T>* tokens, Size count, int threads)
+      : job_(job),
+        dim_(job.keys.columns),
+        kv_heads_(job.keys.layers),
+        group_(job.out.columns / dim_ / kv_heads_),
+        stride_(kv_heads_ * group_ * partial_size(dim_)),
+        tokens_(tokens),
+        count_(count),
+        threads_(threads),
+        stretches_(2 * count) {}
+
+  void run() {
+    find_stretches();
+    Size keys = 0, pieces = 0, partials = 0;
+    for (Size i = 0; i < stretch_count_; ++i) keys += kv_heads_ * stretches_[i].length;
+    threads_ = threads_for(2 * keys * dim_, threads_);
+    const Size longest = max(kShortestPiece, min(keys / (8 * threads_), kLongestPiece));
+    for (Stretch* stretch = stretches_; stretch < stretches_ + stretch_count_; ++stretch) {
+      stretch->pieces = ceil_div(stretch->length, longest);
+      stretch->first_piece = stretch->tokens->pieces;
+      for (Size t = 0; t < stretch->count; ++t) stretch->tokens[t].pieces += stretch->pieces;
+      pieces += stretch->pieces;
+    }
+    for (Size t = 0; t < count_; partials += tokens_[t++].pieces) tokens_[t].partial = partials;
+
+    Scratch<float> results(partials * stride_);
+    attend_pieces(pieces, results);
+    parallel_for(threads_for(partials * stride_, threads_), count_ * kv_heads_, [&](Size i) {
+      const Token<T>& token = tokens_[i / kv_heads_];
+      for (Size h = i % kv_heads_ * group_; h < (i % kv_heads_ + 1) * group_; ++h)
+        merge_pieces(results + token.partial * stride_ + h * partial_size(dim_), token.pieces, stride_, dim_,
+                     token.out + h * dim_);
+    });
+  }
+
+ private:
+  // Positions that `count` adjacent tokens all attend to, and in the same slots.
+  struct Stretch {
+    Token<T>* tokens;
+    Size count, begin, length;
+    Size pieces = 0, first_piece = 0;
+  };
+
+  struct Task {
+    const Stretch* stretch;
+    Size kv_head, index;
+    Piece<T> piece;
+    Size middle;  // of its span of the total cost
+  };
+
+  static Size common_prefix(const int32_t* a, const int32_t* b, Size most) {
+    Size n = 0;
+    while (n + 64 <= most && !memcmp(a + n, b + n, 64 * sizeof *a)) n += 64;
+    while (n < most && a[n] == b[n]) ++n;
+    return n;
+  }
+
+  // A token joins those before it if that saves reads, although their common prefix may shrink.
+  void find_stretches() {
+    for (Token<T>*token = tokens_, *end; token < tokens_ + count_; token = end) {
+      Size shared = token->length;
+      for (end = token + 1; end < tokens_ + count_; ++end) {
+        const Size common = common_prefix(token->slots, end->slots, min(shared, end->length));
+        if (common < kShortestShared || (end - token) * common <= (end - token - 1) * shared) break;
+        shared = common;
+      }
+      stretches_[stretch_count_++] = {token, end - token, 0, shared};
+      for (; token < end; ++token)
+        if (token->length > shared) stretches_[stretch_count_++] = {token, 1, shared, token->length - shared};
+    }
+  }
+
+  // Each thread takes an equal cost from one list, so it knows its next piece and can prefetch it.
+  void attend_pieces(Size pieces, float* results) const {
+    Scratch<Task> tasks(pieces * kv_heads_);
+    Size count = 0, total = 0;
+    for (Size h = 0; h < kv_heads_; ++h)
+      for (const Stretch* stretch = stretches_; stretch < stretches_ + stretch_count_; ++stretch)
+        for (Size i = 0; i < stretch->pieces; ++i) {
+          const Size begin = stretch->length * i / stretch->pieces;
+          const Size length = stretch->length * (i + 1) / stretch->pieces - begin;
+          const Size cost = length * (stretch->count * group_ + 4);  // reading a key is worth some four queries
+          const Piece<T> piece{row_of<T>(job_.keys, 0, h), row_of<T>(job_.values, 0, h),
+                               stretch->tokens->slots + stretch->begin + begin, length};
+          tasks[count++] = {stretch, h, stretch->first_piece + i, piece, total + cost / 2};
+          total += cost;
+        }
+
+    const Size share = ceil_div(total, threads_);
+    parallel_for(threads_, threads_, [&](Size thread) {
+      Size begin = 0, end;
+      while (begin < count && tasks[begin].middle < thread * share) ++begin;
+      for (end = begin; end < count && tasks[end].middle < (thread + 1) * share;) ++end;
+      if (begin == end) return;
+      const Piece<T>& opening = tasks[begin].piece;
+      for (Size j = 0; j < opening.length; ++j) prefetch_row(opening.keys + opening.slots[j] * dim_, dim_);
+      for (Size i = begin; i < end; ++i) attend_task(tasks[i], tasks[min(i + 1, end - 1)].piece, results);
+    });
+  }
+
+  void attend_task(const Task& task, const Piece<T>& next, float* results) const {
+    Scratch<PieceQuery<T>> queries(task.stretch->count * group_);
+    Size count = 0;
+    for (const Token<T>* token = task.stretch->tokens; token < task.stretch->tokens + task.stretch->count; ++token)
+      for (Size h = task.kv_head * group_; h < (task.kv_head + 1) * group_; ++h)
+        queries[count++] = {token->q + h * dim_,
+                            results + (token->partial + task.index) * stride_ + h * partial_size(dim_)};
+    attend_piece<T>(queries, count, task.piece, next, dim_, job_.scale);
+  }
+
+  const Attend& job_;
+  const Size dim_, kv_heads_, group_, stride_;
+  Token<T>* const tokens_;
+  const Size count_;
+  int threads_;
+  Scratch<Stretch> stretches_;
+  Size stretch_count_ = 0;
+};
+
+}  // namespace
+}  // namespace contrafuse::ISA
