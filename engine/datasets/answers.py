@@ -1,0 +1,67 @@
+"""Groups of tasks in, rows' results out: the part of a run that needs the model."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from contrafuse.engine import Engine, Task
+from contrafuse.errors import InputError
+from contrafuse.runtime.reply import Choice, Reply
+
+Group = Sequence[tuple[int, Task]]
+"""Tasks about the same images, each with its row's index."""
+
+
+class Answer(NamedTuple):
+    row: int
+    result: dict[str, Any]
+    loaded: dict[str, Any]
+    """Which weights gave it."""
+
+
+Answerer = Callable[[Iterable[Group]], Generator[Answer, None, None]]
+"""Called only if there is work. Gives each task's answer once, in any order."""
+
+
+def answer(
+    engine: Engine, groups: Iterable[Group], options: Mapping[str, Any]
+) -> Generator[Answer, None, None]:
+    """`options` are those of `Engine.stream`."""
+    loaded = {
+        "commit": getattr(engine.model.config, "_commit_hash", None),
+        "dtype": str(engine.model.dtype).removeprefix("torch."),
+    }
+    rows: dict[int, int] = {}
+
+    def tasks() -> Iterator[Task]:
+        for place, (row, task) in enumerate(pair for group in groups for pair in group):
+            rows[place] = row
+            yield task
+
+    with closing(engine.stream(tasks(), **options)) as outcomes:
+        for place, outcome in outcomes:
+            yield Answer(rows.pop(place), result_of(outcome), loaded)
+
+
+def result_of(outcome: Reply | Choice | Exception) -> dict[str, Any]:
+    """A row's `contrafuse` object."""
+    if isinstance(outcome, Exception):
+        kind = "" if isinstance(outcome, InputError) else f"{type(outcome).__name__}: "
+        return {"error": kind + " ".join(str(outcome).split())}
+    result: dict[str, Any]
+    if isinstance(outcome, Choice):
+        result = {"text": outcome.answer, "finish_reason": "choice"}
+        result |= _picked(outcome, "scores", "coverage", "plain_answer", "weight", "hesitation")
+        result |= {"steps": 1, "triggered_steps": int(outcome.triggered)}
+    else:
+        result = _picked(outcome, "text", "finish_reason", "token_ids")
+        result |= {"gate": asdict(outcome.gate)} if outcome.gate else {}
+        result |= {"steps": len(outcome.steps), "triggered_steps": sum(s.triggered for s in outcome.steps)}
+    return result | _picked(
+        outcome.stats, "forward_passes", "vision_passes", "prefill_tokens", "reused_tokens"
+    )
+
+
+def _picked(source: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names}

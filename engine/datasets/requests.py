@@ -1,0 +1,133 @@
+"""What a row of a request file asks, as a task for the engine."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from contrafuse.datasets.rows import Row, read_rows
+from contrafuse.engine import Task
+from contrafuse.errors import InputError
+from contrafuse.methods.registry import MethodLike
+from contrafuse.prompts import messages as chat
+from contrafuse.prompts.images import is_url
+
+PLACEHOLDER = "{prompt}"
+_LLAVA_MARKS = re.compile(r"\A(?:<image>\s*)+|<image>\Z")
+
+
+class Item(NamedTuple):
+    """One row of a run."""
+
+    fields: Mapping[str, Any]
+    """Copied to the output, and compared with it on resuming. Anything that JSON holds."""
+    task: Task | InputError
+    """An error here becomes the row's `error`."""
+    line: int | None = None
+    """Where the row stands in its file, for error messages."""
+
+
+def row_seed(seed: int, *identity: object) -> int:
+    """A sampling seed from the run's seed and what a row asks, so that its place cannot matter."""
+    return int.from_bytes(hashlib.sha256(json.dumps([seed, *identity]).encode()).digest()[:8]) >> 1
+
+
+@dataclass(frozen=True)
+class Requests:
+    """How rows become tasks."""
+
+    images: Path
+    """The folder that relative image paths start from."""
+    method: MethodLike = "plain"
+    seed: int = 0
+    system: str | None = None
+    """For rows without a system message of their own."""
+    template: str = PLACEHOLDER
+    """`{prompt}` stands for the row's question. Every other brace is text."""
+    allow_urls: bool = False
+
+    def __post_init__(self) -> None:
+        if PLACEHOLDER not in self.template:
+            raise InputError(f"the prompt template {self.template!r} must contain {PLACEHOLDER}")
+        if not self.images.is_dir():
+            raise InputError(f"the image folder {self.images} does not exist")
+
+    def items(self, path: Path) -> Iterator[Item]:
+        """Each row of the file with its task, or with the reason why it has none."""
+        for row in read_rows(path):
+            try:
+                yield Item(row.fields, self.task(row), row.line)
+            except InputError as error:
+                yield Item(row.fields, error, row.line)
+
+    def task(self, row: Row) -> Task:
+        """Raises `InputError` for a faulty row or a missing image. No image is opened."""
+        if row.fault:
+            raise InputError(row.fault)
+        messages, sources = chat.normalize(_conversation(row), str)
+        identity = row.get("id", "question_id")
+        seed = row_seed(self.seed, str(identity).strip(), messages, sources)
+        if self.template != PLACEHOLDER:
+            at, run = chat.find_query(messages)
+            query = "".join(part["text"] for part in messages[at]["content"][run])
+            messages = chat.with_query(messages, self.template.replace(PLACEHOLDER, query))
+        if self.system and all(message["role"] != "system" for message in messages):
+            messages = chat.with_system(messages, self.system)
+        located = ({**chat.IMAGE, "image": image} for image in [self._locate(source) for source in sources])
+        for message in messages:
+            message["content"] = [next(located) if p == chat.IMAGE else p for p in message["content"]]
+        return Task(messages, self.method, seed, _candidates(row))
+
+    def _locate(self, source: object) -> Path | str:
+        if not isinstance(source, str):
+            raise InputError(f"an image must be a path or a URL, not {json.dumps(source)[:40]}")
+        source = source.strip()
+        if is_url(source):
+            if not self.allow_urls and not source.startswith("data:"):
+                raise InputError(f"the image {source[:200]!r} is a URL; pass --allow-urls to fetch it")
+            return source
+        path = (self.images / source).absolute()
+        try:
+            found = path.is_file()
+        except OSError as error:
+            raise InputError(f"cannot read the image {source[:200]!r}: {error.strerror}") from None
+        if not found:
+            raise InputError(f"there is no image file {str(path)!r}; correct the row, or --images")
+        return path
+
+
+def _conversation(row: Row) -> object:
+    prompt, images = row.get("prompt", "text", "question"), row.get("image", "images")
+    if (messages := row.get("messages")) is not None:
+        messages = _structured(messages)
+        if images and not chat.normalize(messages, str)[1]:
+            raise InputError("the row has an 'image' beside its 'messages'; put it in a message's content")
+        return messages
+    has = f"it has {', '.join(map(repr, row.fields))[:200] or 'no fields'}"
+    if prompt is None:
+        raise InputError(f"the row needs a value for 'prompt', 'text', 'question' or 'messages'; {has}")
+    if not isinstance(prompt, str):
+        raise InputError(f"the prompt must be text, not {json.dumps(prompt)[:40]}")
+    if images is None:  # or a misnamed column would give answers that never saw an image
+        raise InputError(f"the row needs a value for 'image', or [] for none; {has}")
+    images = _structured(images)
+    parts = [{**chat.IMAGE, "image": image} for image in (images if isinstance(images, list) else [images])]
+    return [chat.turn("user", *parts, chat.text(_LLAVA_MARKS.sub("", prompt.strip()).strip()))]
+
+
+def _candidates(row: Row) -> Any:
+    candidates = _structured(row.get("candidates"))
+    return [name.strip() for name in candidates.split("|")] if isinstance(candidates, str) else candidates
+
+
+def _structured(value: Any) -> Any:
+    """A CSV cell holds a list or an object as JSON text."""
+    if isinstance(value, str) and re.match(r'\s*[\[{]\s*["{\]]', value):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            raise InputError(f"{value[:40]!r} starts like JSON, but is not valid JSON") from None
+    return value

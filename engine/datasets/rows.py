@@ -1,0 +1,188 @@
+"""Streams the rows of a JSON lines, JSON array or CSV file. The content decides which, not the extension."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from contrafuse.errors import InputError
+
+MAX_ROW_BYTES = 32 * 2**20
+"""Room for a photograph as a data URL."""
+
+_CHUNK = 2**16
+_NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
+_SPACE = re.compile(r"\s*")
+_DELIMITERS = ",;\t|"
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    """Where it starts, counted from 1."""
+    fields: Mapping[str, Any]
+    """As in the file. A CSV cell is always text."""
+    fault: str | None = None
+    """Why this row could not be read. The rows after it can."""
+
+    def get(self, *names: str) -> Any:
+        """The first of these lower-case names that has a value, however the file capitalises or pads it."""
+        folded = {name.strip().lower(): value for name, value in self.fields.items()}
+        values = (found.get(name) for name in names for found in (self.fields, folded))
+        return next((value for value in values if value not in (None, "")), None)
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Every row that is not blank. A fault after which no row can be trusted raises `InputError`."""
+    if not path.is_file():
+        raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        start = file.read(_CHUNK).lstrip()
+        file.seek(0)
+        try:
+            if re.match(r'\[|\{\s*\n\s*"', start):
+                yield from _Values(file).rows()
+            elif re.search(r'\A\{|\A.*\n\s*\{\s*"', start):  # the first line may be the broken one
+                yield from _json_lines(file)
+            else:
+                yield from _table(file)
+        except InputError as error:
+            raise InputError(f"{path}, {error}") from None
+
+
+def _checked(text: str, line: int) -> str:
+    if stray := _NOT_TEXT.search(text):
+        line += text.count("\n", 0, stray.start())
+        raise InputError(f"line {line}: not UTF-8 text; save the file as JSON lines or CSV in UTF-8")
+    if len(text.encode()) > MAX_ROW_BYTES:
+        raise InputError(
+            f"line {line}: the row is over the limit of {MAX_ROW_BYTES:,} bytes; give images as paths"
+        )
+    return text
+
+
+def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
+        yield line, _checked(text, line)
+
+
+def _row(line: int, value: Any) -> Row:
+    if isinstance(value, dict):
+        return Row(line, value)
+    return Row(line, {}, f"a row must be a JSON object, not {json.dumps(value)[:40]}")
+
+
+def _invalid(error: Exception) -> str:
+    cause = error.msg if isinstance(error, json.JSONDecodeError) else "too deeply nested, or a huge number"
+    return f"not valid JSON ({cause.removesuffix(' at').removesuffix(' starting')})"
+
+
+def _json_lines(file: TextIO) -> Iterator[Row]:
+    for line, text in _lines(file):
+        if text := text.lstrip("\ufeff").strip():  # `cat` leaves each file's byte-order mark in place
+            try:
+                yield _row(line, json.loads(text))
+            except (ValueError, RecursionError) as error:
+                yield Row(line, {}, _invalid(error))
+
+
+class _Values:
+    """The elements of an array, or indented objects one after another, with only one in memory."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._text, self._at, self._line = file, "", 0, 1
+
+    def rows(self) -> Iterator[Row]:
+        if not self._take("["):
+            while self._peek():
+                yield self._value()
+            return
+        while not self._take("]"):
+            yield self._value()
+            if not self._take(",") and self._peek() != "]":
+                raise InputError(f"line {self._line}: the JSON array lacks a ',' or its closing ']'")
+        if self._peek():
+            raise InputError(f"line {self._line}: text follows the JSON array; a row must be a JSON object")
+
+    def _value(self) -> Row:
+        self._peek()
+        while True:
+            try:
+                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+            except (ValueError, RecursionError) as error:
+                # No JSON token spans lines, so more text cannot mend a fault on a complete line.
+                at = getattr(error, "pos", self._at)
+                if self._text.find("\n", at) >= 0 or not self._read():
+                    line = self._line + self._text.count("\n", self._at, at)
+                    raise InputError(f"line {line}: {_invalid(error)}") from None
+            else:
+                if end < len(self._text) or not self._read():  # a number may go on
+                    row = _row(self._line, value)
+                    self._advance(end)
+                    return row
+
+    def _peek(self) -> str:
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._advance(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._read():
+                return self._text[self._at : self._at + 1]
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        self._at += found
+        return found
+
+    def _advance(self, end: int) -> None:
+        _checked(self._text[self._at : end], self._line)
+        self._line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _read(self) -> bool:
+        held = _checked(self._text[self._at :], self._line)
+        if more := self._file.read(max(_CHUNK, len(held))):
+            self._text, self._at = held + more, 0
+        return bool(more)
+
+
+def _table(file: TextIO) -> Iterator[Row]:
+    header: list[str] = []
+    for line, cells in _records(file):
+        if not header:
+            header = cells
+            names = [name.strip().lower() for name in header if name.strip()]
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise InputError(f"line {line}: two columns are named {twice[0]!r}; rename one")
+            continue
+        # A column without a name is kept only where it holds something, as the index that pandas writes does.
+        fields = {name: cell for name, cell in zip(header, cells, strict=False) if name or cell}
+        named = max(at for at, name in enumerate(header, 1) if name.strip())
+        fault = (
+            f"the row has {len(cells)} cells, but the header names {named}; the header must come first, "
+            "and text that holds the separator must be in double quotes"
+        )
+        yield Row(line, fields, fault if "".join(cells[named:]).strip() else None)
+
+
+def _records(file: TextIO) -> Iterator[tuple[int, list[str]]]:
+    lines = _lines(file)
+    line, first = next(((n, text) for n, text in lines if text.strip(f'{_DELIMITERS}" \n')), (1, ""))
+    delimiter = max(_DELIMITERS, key=first.count)
+    if re.fullmatch(r"sep=.\n", first):  # Excel's hint
+        delimiter, first = first[4], "\n"
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    reader = csv.reader(
+        chain([first], (text for _, text in lines)), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    top = line
+    try:
+        for cells in reader:
+            if _checked("".join(cells), line).strip():
+                yield line, cells
+            line = top + reader.line_num
+    except csv.Error as error:
+        raise InputError(f"line {line}: not valid CSV ({error}); check its double quotes") from None

@@ -1,0 +1,174 @@
+"""A resumable run: compare the input with what is saved, answer the rest, and save each row at once."""
+
+import hashlib
+import json
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from contrafuse.datasets.answers import Answer, Answerer, Group, answer, result_of
+from contrafuse.datasets.grouping import by_image
+from contrafuse.datasets.progress import progress
+from contrafuse.datasets.requests import Item
+from contrafuse.datasets.results import KEY, Manifest, Saved, Summary, read_results
+from contrafuse.datasets.store import Store
+from contrafuse.engine import Engine, Task
+from contrafuse.errors import InputError
+
+Pair = Item | tuple[Mapping[str, Any], Task]
+Items = Sequence[Pair] | Callable[[], Iterable[Pair]]
+"""They are read more than once, so a stream is given as a function that starts it."""
+
+_WAY_OUT = "go back to what it was made with, name another output, or delete it to start again"
+
+
+def run(
+    engine: Engine | Callable[[], Engine],
+    items: Items,
+    settings: Mapping[str, Any],
+    output: Path,
+    *,
+    options: Mapping[str, Any] | None = None,
+    retry_errors: bool = False,
+    label: str | None = "Answering",
+) -> Summary:
+    """Writes each item's fields and its `contrafuse` object to `output`, as JSON lines in input order.
+
+    Run again, it does only what is missing. It raises `InputError` if the settings, the options, the fields
+    or the weights differ from the saved run's, or if another run holds the file. A row that fails gets an
+    `error`, and the rest go on. `read_results` and `Manifest.read` read the run back.
+
+    engine: or a function that loads one, which is called only if a row is left to answer.
+    items: (fields, task) pairs. Each task has its own method and seed; see `row_seed`. A few thousand are
+        held at once, so give images as paths.
+    settings: whatever decides the answers and is not in the fields, as JSON: the model, `describe(method)`...
+    options: those of `Engine.stream`, such as `max_new_tokens`. They are stored with the settings.
+    retry_errors: answer failed rows again. Their fields may have been corrected.
+    label: of the progress display; None for silence.
+    """
+
+    def answerer(groups: Iterable[Group]) -> Generator[Answer, None, None]:
+        return answer(engine() if callable(engine) else engine, groups, options or {})
+
+    stored = {**settings, **(options or {})}
+    return run_with(answerer, items, stored, output, retry_errors=retry_errors, label=label)
+
+
+def run_with(
+    answerer: Answerer,
+    items: Items,
+    settings: Mapping[str, Any],
+    output: Path,
+    *,
+    retry_errors: bool = False,
+    label: str | None = "Answering",
+) -> Summary:
+    """`run`, with something else than one engine in this process to do the answering."""
+    with Store.locked(output) as store:
+        session = _Run(store, items, output, retry_errors)
+        session.open(json.loads(json.dumps(settings)))
+        session.complete(answerer, label)
+        store.finish()
+        return Summary.of(read_results(output))
+
+
+class _Run:
+    def __init__(self, store: Store, items: Items, output: Path, retry_errors: bool) -> None:
+        self._store, self._items, self._output, self._retry = store, items, output, retry_errors
+        self._settled = bytearray()
+        """For each row, whether its result is saved and stays."""
+        self._done = 0
+        self._asked: dict[int, tuple[str, int | None]] = {}
+        """The fields, as JSON, and the line of each row that is being answered."""
+
+    def open(self, settings: Mapping[str, Any]) -> None:
+        """Reads the whole input, so that any refusal comes before the model loads or a file changes."""
+        digest, answered, changed = hashlib.sha256(), False, None
+        for index, (item, saved) in enumerate(zip(self._read(), self._store.rows(), strict=False)):
+            where = f"line {item.line}" if item.line else f"row {index + 1}"
+            if KEY in item.fields:
+                raise InputError(
+                    f"{where} of the input has a field {KEY!r}, which the output needs; rename it"
+                )
+            fields = _canonical(item.fields)
+            digest.update(fields.encode())
+            self._settled.append(saved is not None and not (self._retry and saved.error))
+            answered |= saved is not None and not saved.error
+            if saved and self._settled[-1] and _canonical(saved.fields) != fields:
+                changed = changed or f"{where} has changed"
+        if not self._settled:
+            raise InputError("the input has no rows")
+        old, new = self._store.manifest, Manifest(settings, len(self._settled), digest.hexdigest())
+        if old is None or not (answered or old.loaded):  # no model ever answered, so there is nothing to keep
+            self._store.start(new)
+            self._settled = bytearray(new.rows)
+            return
+        self._require_same(old.settings, new.settings)
+        if old.rows != new.rows:
+            changed = f"it had {old.rows:,} rows, and now has {new.rows:,}"
+        if changed or (old.input_sha256 != new.input_sha256 and not self._retry):
+            raise InputError(
+                f"{self._output} was made from another input ({changed or 'an unanswered row has changed'}); "
+                f"{_WAY_OUT}; --retry-errors accepts corrections to rows without an answer"
+            )
+        self._store.resume()
+        self._store.describe(replace(new, loaded=old.loaded))
+        self._done = sum(self._settled)
+
+    def complete(self, answerer: Answerer, label: str | None) -> None:
+        groups = by_image(self._pending())
+        if (first := next(groups, None)) is not None:
+            answers = answerer(chain([first], groups))
+            with closing(answers), progress(label, self._done, len(self._settled)) as show:
+                for row, result, loaded in answers:
+                    self._require_weights(loaded)
+                    self._save(row, result)
+                    show(self._done)
+        if self._done != len(self._settled):
+            raise InputError("the input changed during the run; run the command again")
+
+    def _pending(self) -> Iterator[tuple[int, Task, int]]:
+        for index, (settled, item) in enumerate(zip(self._settled, self._read(), strict=False)):
+            if not settled:
+                fields = json.dumps(dict(item.fields))
+                self._asked[index] = fields, item.line
+                if isinstance(item.task, Exception):
+                    self._save(index, result_of(item.task))
+                else:
+                    yield index, item.task, len(fields)
+
+    def _save(self, index: int, result: dict[str, Any]) -> None:
+        fields, line = self._asked.pop(index)
+        if line and "error" in result:
+            result = {"error": f"line {line}: {result['error']}"}
+        self._store.put(index, Saved(json.loads(fields), result))
+        self._done += 1
+
+    def _read(self) -> Iterator[Item]:
+        return (Item(*pair) for pair in (self._items() if callable(self._items) else self._items))
+
+    def _require_weights(self, loaded: Mapping[str, Any]) -> None:
+        manifest = self._store.manifest
+        assert manifest
+        self._require_same(manifest.loaded or loaded, loaded)
+        self._store.describe(replace(manifest, loaded=loaded))
+
+    def _require_same(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+        if difference := next(_differences(old, new), None):
+            raise InputError(f"{self._output} was made with {difference}; {_WAY_OUT}")
+
+
+def _canonical(fields: Mapping[str, Any]) -> str:
+    return json.dumps(dict(fields), sort_keys=True)
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in {**old, **new}:
+        before, now = old.get(key), new.get(key)
+        if isinstance(before, Mapping) and isinstance(now, Mapping):
+            yield from _differences(before, now, f"{prefix}{key}.")
+        elif before != now:
+            yield f"{prefix}{key} = {json.dumps(before)}, not {json.dumps(now)}"
