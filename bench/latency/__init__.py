@@ -1,0 +1,1 @@
+"""`contrafuse-bench latency` and `throughput`: the engine and its peers, in turns, on equal work."""

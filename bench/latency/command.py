@@ -1,0 +1,151 @@
+"""`contrafuse-bench latency`: its options."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from contrafuse.bench.latency.instructions import restrict_torch
+from contrafuse.bench.latency.settings import (
+    GREEDY,
+    METHODS,
+    PROMPT,
+    SAMPLING_PEERS,
+    TEXT_METHODS,
+    Decoding,
+    InstructionSet,
+    Interface,
+    Settings,
+    ShapeName,
+)
+from contrafuse.bench.output import reserve, write_json
+from contrafuse.cli import flags
+from contrafuse.cli.console import busy, note
+from contrafuse.errors import InputError
+
+_SHAPE_RATES = (0.0, 5.3, 20.0)
+Listed = list[str] | None
+
+
+def listing(name: str, text: str) -> Any:
+    return Option(name, metavar="A,B", help=text)
+
+
+def split(values: Sequence[str] | None) -> tuple[str, ...]:
+    """An option that may be repeated, or hold a list with commas."""
+    items = (item.strip() for value in values or () for item in value.split(","))
+    return tuple(dict.fromkeys(filter(None, items)))
+
+
+def latency(
+    model: Annotated[
+        str | None, Option(help=f"On the Hub, or a folder. Default: {flags.DEFAULT_MODEL}.")
+    ] = None,
+    shape: Annotated[ShapeName | None, Option(help="Instead, an architecture with random weights.")] = None,
+    methods: Annotated[
+        Listed, listing("--method", f"Default: {', '.join(METHODS)}. Also any other name, or module:Name.")
+    ] = None,
+    parameters: Annotated[
+        Listed, Option("--set", metavar="KEY=VALUE", help="A parameter, for each method that has it.")
+    ] = None,
+    trigger_rates: Annotated[
+        Listed, listing("--trigger-rate", "Percentages to set HTDC's threshold for. With --shape: 0,5.3,20.")
+    ] = None,
+    peers: Annotated[
+        Listed, listing("--peer", "generate, loop and batched (the default); compiled, llama; or none.")
+    ] = None,
+    images: Annotated[
+        Listed, Option("--image", help="A file or URL; may be repeated. Default: a drawing.")
+    ] = None,
+    image_count: Annotated[
+        int | None, Option(min=0, help="Images in a request, reusing those given.")
+    ] = None,
+    prompt: Annotated[str, Option(help="The question.")] = PROMPT,
+    prompt_tokens: Annotated[
+        int | None, Option(min=1, help="Lengthen the prompt to this with words.")
+    ] = None,
+    new_tokens: Annotated[int | None, Option(min=1, help="Default: 64, or 128 with --shape.")] = None,
+    batch: Annotated[int, Option(min=1, max=1000, help="Requests at once, each with its own image.")] = 1,
+    interface: Annotated[
+        Interface, Option(help="With chat, everyone's preprocessing is timed.")
+    ] = "generate",
+    temperature: flags.Temperature = GREEDY.temperature,
+    top_k: Annotated[int, Option(min=0, help="For sampling; 0 keeps every token.")] = GREEDY.top_k,
+    top_p: Annotated[float, Option(min=0, max=1, help="For sampling.")] = GREEDY.top_p,
+    repetition_penalty: Annotated[float, Option(help="As in transformers.")] = GREEDY.repetition_penalty,
+    backends: Annotated[Listed, listing("--backend", "auto (the default), triton, native or torch.")] = None,
+    runners: Annotated[Listed, listing("--runner", "auto (the default) or transformers.")] = None,
+    instruction_set: Annotated[
+        InstructionSet | None,
+        Option(help="Of the native ops. avx2 also limits torch, and defaults to float32."),
+    ] = None,
+    rounds: Annotated[int, Option(min=1, help="Timed turns for each entrant, after a warm-up.")] = 3,
+    warm: Annotated[bool, Option("--warm", help="Also time a repeated request, with warm caches.")] = False,
+    memory: Annotated[bool, Option(help="Measure each entrant's peak in a process of its own.")] = True,
+    output: Annotated[Path, Option("--output", "-o", help="The JSON. The plot goes beside it.")] = Path(
+        "latency.json"
+    ),
+    revision: flags.Revision = None,
+    processor: flags.Processor = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+) -> None:
+    """Time the engine beside transformers and llama.cpp, in turns and on equal work."""
+    decoding = Decoding(temperature, top_k, top_p, repetition_penalty)
+    count = len(images or [None]) if image_count is None else image_count
+    rivals = split(peers) or (*SAMPLING_PEERS, *(["batched"] if decoding == GREEDY else []))
+    settings = Settings(
+        model=model or (None if shape else flags.DEFAULT_MODEL),
+        shape=shape,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        dtype=dtype or ("float32" if instruction_set == "avx2" else None),
+        device=device,
+        processor=tuple(processor or ()),
+        images=tuple(images or ()),
+        image_count=count,
+        prompt=prompt,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens or (128 if shape else 64),
+        batch=batch,
+        interface=interface,
+        decoding=decoding,
+        methods=split(methods) or (METHODS if count else TEXT_METHODS),
+        parameters=tuple(parameters or ()),
+        trigger_rates=tuple(map(_percentage, split(trigger_rates))) or (_SHAPE_RATES if shape else ()),
+        peers=() if rivals == ("none",) else rivals,
+        backends=split(backends) or ("auto",),
+        runners=split(runners) or ("auto",),
+        instruction_set=instruction_set,
+        rounds=rounds,
+        warm=warm,
+        memory=memory,
+    )
+    if "llama" in settings.peers and not (find_spec("llama_cpp") and find_spec("gguf")):
+        raise InputError("the peer 'llama' needs llama.cpp; run pip install 'contrafuse[llama]'")
+    if {"generate", "llama"} & set(split(peers)) and "plain" not in settings.methods:
+        raise InputError("the peers 'generate' and 'llama' decode only plainly; add plain to --method")
+    reserve(output)
+    restrict_torch(instruction_set)
+    with busy("Starting"):
+        from contrafuse.bench.latency.measure import measure
+        from contrafuse.bench.latency.plot import plot
+        from contrafuse.bench.latency.tables import render
+
+    report = measure(settings)
+    print(render(report), flush=True)
+    write_json(output, report)
+    plot(report, output.with_suffix(".png"))
+    note(f"wrote {output} and {output.with_suffix('.png')}")
+
+
+def _percentage(text: str) -> float:
+    try:
+        if 0 <= (rate := float(text.removesuffix("%"))) <= 100:
+            return rate
+    except ValueError:
+        pass
+    raise InputError(f"--trigger-rate: {text!r} is not a percentage from 0 to 100")

@@ -1,0 +1,157 @@
+"""The engine and the transformers peers, each as a function that answers once and times itself.
+
+Through `generate`, the processor runs before the clock for everyone; through `chat`, on it for everyone.
+"""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from statistics import fmean
+from typing import Any, cast
+
+import torch
+import transformers
+from torch import Tensor
+
+from contrafuse.bench import baseline
+from contrafuse.bench.baseline.loop import now
+from contrafuse.bench.latency.cases import Case
+from contrafuse.bench.latency.sample import Run, Sample
+from contrafuse.bench.latency.settings import Decoding, Entrant
+from contrafuse.bench.latency.workload import Pretrained, Workload, stacked
+from contrafuse.engine import Engine
+from contrafuse.methods import Plain
+from contrafuse.methods.plan import Method
+from contrafuse.methods.registry import AnyMethod
+from contrafuse.runtime.reply import Reply
+
+
+def takes_part(entrant: Entrant, case: Case) -> bool:
+    if entrant.kind == "engine":
+        return True
+    if entrant.kind in ("generate", "llama"):
+        return type(case.method) is Plain
+    return case.judged_by == case.label
+
+
+def wrap(workload: Workload, entrant: Entrant) -> Engine:
+    settings: dict[str, Any] = {"backend": entrant.backend, "runner": entrant.runner}
+    return Engine(workload.model, workload.processor, max_batch=workload.settings.batch, **settings)
+
+
+def asker(
+    workload: Workload, engine: Engine, entrant: Entrant, method: AnyMethod
+) -> Callable[..., list[Reply]]:
+    """A call of the engine on the benchmark's requests."""
+    numbers = range(entrant.requests)
+    options = {"max_new_tokens": workload.settings.new_tokens, "seed": 0, **entrant.decoding.options()}
+    if chat := _chatting(workload):
+        conversations = [chat.conversation(number) for number in numbers]
+        options["processor_kwargs"] = chat.processor_kwargs
+        return lambda **more: engine.chat(conversations, method, **options, **more)
+    built = [workload.for_engine(engine, method, number) for number in numbers]
+    options |= stacked([workload.given(number) for number in numbers])
+    options["branch_inputs"] = {name: stacked([own[name] for own in built]) for name in built[0]}
+    return lambda **more: (
+        engine.generate(method=method, return_dict_in_generate=True, **options, **more).replies
+    )
+
+
+def engine_run(workload: Workload, engine: Engine, entrant: Entrant, method: AnyMethod) -> Run:
+    ask = asker(workload, engine, entrant, method)
+
+    def run() -> Sample:
+        engine.clear_cache()
+        if entrant.warm:
+            ask()
+        emitted: list[float] = []
+        watch = {"on_step": lambda _: emitted.append(time.perf_counter())} if entrant.requests > 1 else {}
+        began = now(workload.model)
+        replies = ask(**watch)
+        total = now(workload.model) - began
+
+        # The last request starts last, so its steps hold no other's first prefill.
+        last, timings = replies[-1], replies[-1].stats.timings
+        span, width = timings.total - timings.first_token, float(entrant.requests)
+        if emitted and span:  # counted, since requests that do not fit at once run in waves
+            width = min(width, sum(at > emitted[-1] - span for at in emitted) / len(timings.steps))
+        rate = fmean(reply.stats.trigger_rate for reply in replies)
+        return Sample(last.token_ids, timings.steps, total, span, last.stats.forward_passes, rate, width)
+
+    return run
+
+
+def peer_run(workload: Workload, entrant: Entrant, method: AnyMethod) -> Run:
+    if entrant.kind == "generate":
+        return _generate_run(workload, entrant)
+    assert isinstance(method, Method)
+    model, new_tokens, chat = workload.model, workload.settings.new_tokens, _chatting(workload)
+    ready = {} if chat else workload.for_baseline(method, 0)
+
+    def run() -> Sample:
+        options = _loop_options(entrant.decoding, model.device)
+        began = now(model)
+        inputs = chat.deferred(method, 0) if chat else ready
+        if entrant.kind == "loop":
+            trace = baseline.decode(model, inputs, method, new_tokens, **options)
+        else:
+            trace = baseline.decode_batched(model, inputs, method, new_tokens, entrant.kind == "compiled")
+        total = now(model) - began
+        span, rate = trace.total_s - trace.first_token_s, fmean(step.triggered for step in trace.steps)
+        return Sample(trace.token_ids, trace.decode_s, total, span, trace.forward_passes, rate)
+
+    return run
+
+
+class _Stopwatch:
+    """A streamer. Its first call brings the prompt."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())  # they are on the host by now
+
+    def end(self) -> None:
+        del self.times[0]
+
+
+def _generate_run(workload: Workload, entrant: Entrant) -> Run:
+    def process() -> dict[str, Any]:
+        return stacked([workload.given(number) for number in range(entrant.requests)])
+
+    model, ready = workload.model, None if _chatting(workload) else process()
+    options = {"max_new_tokens": workload.settings.new_tokens, **entrant.decoding.options()}
+
+    @torch.inference_mode()
+    def run() -> Sample:
+        torch.manual_seed(0)
+        watch, began = _Stopwatch(), now(model)
+        inputs = ready or process()
+        ids = model.generate(**inputs, **options, streamer=watch)
+        total, times = now(model) - began, watch.times
+        tokens = ids[-1, inputs["input_ids"].shape[1] :].tolist()
+        steps = [later - earlier for earlier, later in pairwise(times)]
+        return Sample(tokens, steps, total, times[-1] - times[0], len(times), 0.0, entrant.requests)
+
+    return run
+
+
+def _loop_options(decoding: Decoding, device: torch.device) -> dict[str, Any]:
+    """What transformers builds from the same settings."""
+    options: dict[str, Any] = {}
+    if decoding.repetition_penalty != 1:
+        options["processors"] = [transformers.RepetitionPenaltyLogitsProcessor(decoding.repetition_penalty)]
+    if decoding.temperature:
+        warpers: list[tuple[Any, float, float]] = [
+            (transformers.TemperatureLogitsWarper, decoding.temperature, 1),
+            (transformers.TopKLogitsWarper, decoding.top_k, 0),
+            (transformers.TopPLogitsWarper, decoding.top_p, 1),
+        ]
+        options["warpers"] = [warper(value) for warper, value, neutral in warpers if value != neutral]
+        options["generator"] = torch.Generator(device).manual_seed(0)
+    return options
+
+
+def _chatting(workload: Workload) -> Pretrained | None:
+    return cast(Pretrained, workload) if workload.settings.interface == "chat" else None

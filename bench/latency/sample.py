@@ -1,0 +1,29 @@
+"""One timed run, in the same terms for every entrant."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sample:
+    token_ids: list[int]
+    """Of the last request."""
+    steps: list[float]
+    """Seconds for each of its tokens after the first, without the start-up of any branch."""
+    total_s: float | None
+    """The whole call, by a clock outside it. None for a peer that only decodes."""
+    after_first_s: float = 0.0
+    """From its first token to its last."""
+    forward_passes: int = 0
+    trigger_rate: float | None = None
+    width: float = 1.0
+    """How many requests got a token in such a step."""
+
+    @property
+    def first_token_s(self) -> float | None:
+        """By subtraction, so that no overhead before or after an entrant's own clock goes uncounted."""
+        return None if self.total_s is None else self.total_s - self.after_first_s
+
+
+Run = Callable[[], Sample]
+"""Answers once. What is not to be timed has been done before, or is done outside its clock."""

@@ -1,0 +1,141 @@
+"""What to measure. Plain data, so that the command line builds it and a fresh process can be handed it."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from contrafuse.errors import InputError
+
+ShapeName = Literal["llava-1.5-7b", "qwen3-vl-8b", "qwen3-vl-2b", "tiny"]
+Interface = Literal["generate", "chat"]
+InstructionSet = Literal["avx512bf16", "avx2", "portable"]
+
+METHODS = ("plain", "tpcd", "tpcd-gated", "htdc", "htdc-never", "htdc-riding", "vcd", "icd")
+TEXT_METHODS = ("plain", "tpcd", "tpcd-gated", "icd")
+PEERS = {
+    "generate": "model.generate",
+    "loop": "baseline loop",
+    "batched": "batched loop",
+    "compiled": "batched loop, compiled",
+    "llama": "llama.cpp",
+}
+SAMPLING_PEERS = ("generate", "loop")
+PROMPT = "Describe this image in detail."
+
+
+@dataclass(frozen=True)
+class Decoding:
+    temperature: float = 0.0
+    top_k: int = 50
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.temperature and (self.top_p, self.top_k) != (Decoding.top_p, Decoding.top_k):
+            raise InputError("--top-p and --top-k apply only to sampling; give a --temperature too")
+        if self.repetition_penalty <= 0:
+            raise InputError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}")
+
+    def options(self) -> dict[str, Any]:
+        """As `model.generate` takes them."""
+        sampling = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
+        options = {"do_sample": bool(self.temperature), "repetition_penalty": self.repetition_penalty}
+        return options | (sampling if self.temperature else {})
+
+
+GREEDY = Decoding()
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One way to answer a request: the engine, set up in some way, or a peer."""
+
+    name: str
+    kind: str
+    """ "engine", or a key of `PEERS`."""
+    decoding: Decoding = GREEDY
+    requests: int = 1
+    backend: str = "auto"
+    runner: str = "auto"
+    warm: bool = False
+
+    def variant(self, note: str, **changes: Any) -> Self:
+        return replace(self, name=f"{self.name}, {note}", **changes)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = None
+    shape: ShapeName | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: str | None = None
+    device: str | None = None
+    processor: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+    image_count: int = 1
+    prompt: str = PROMPT
+    prompt_tokens: int | None = None
+    new_tokens: int = 64
+    batch: int = 1
+    interface: Interface = "generate"
+    decoding: Decoding = GREEDY
+    methods: tuple[str, ...] = METHODS
+    parameters: tuple[str, ...] = ()
+    trigger_rates: tuple[float, ...] = ()
+    """In percent. Without any, HTDC keeps its own threshold."""
+    peers: tuple[str, ...] = SAMPLING_PEERS
+    backends: tuple[str, ...] = ("auto",)
+    runners: tuple[str, ...] = ("auto",)
+    instruction_set: InstructionSet | None = None
+    rounds: int = 3
+    warm: bool = False
+    memory: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.model is None) == (self.shape is None):
+            raise InputError("give either --model or --shape, not both")
+        if self.shape and (self.images or self.processor or self.revision or self.interface == "chat"):
+            raise InputError(
+                "--shape has no processor, so it takes none of --image, --processor, --revision and "
+                "--interface chat; use --model for those"
+            )
+        if len(self.images) > self.image_count:
+            raise InputError(f"--image-count is {self.image_count}, but {len(self.images)} images were given")
+        for peer in self.peers:
+            if peer not in PEERS:
+                raise InputError(f"unknown peer {peer!r}; choose from {', '.join(PEERS)}, or none")
+            if self.decoding != GREEDY and peer not in SAMPLING_PEERS:
+                raise InputError(
+                    f"the peer {peer!r} neither samples nor takes a penalty; use generate or loop"
+                )
+
+    def entrants(self) -> list[Entrant]:
+        """Beside each engine stand the variants that isolate what batching, sampling or its caches change."""
+        entrants = []
+        for backend, runner in product(self.backends, self.runners):
+            name = "contrafuse" + (f" {backend}" if len(self.backends) > 1 else "")
+            name += f" ({runner} runner)" if runner != "auto" else ""
+            engine = Entrant(name, "engine", self.decoding, self.batch, backend, runner)
+            entrants.append(engine)
+            if self.batch > 1:
+                entrants.append(engine.variant("one at a time", requests=1))
+            if self.decoding != GREEDY:
+                entrants.append(engine.variant("greedy", decoding=GREEDY))
+            if self.warm:
+                entrants.append(engine.variant("warm", warm=True))
+        # Of the peers, only `model.generate` can take several requests at once.
+        return entrants + [
+            Entrant(PEERS[peer], peer, self.decoding, self.batch if peer == "generate" else 1)
+            for peer in self.peers
+        ]
+
+    def without_paths(self) -> Self:
+        model = self.model and public_name(self.model)
+        return replace(self, model=model, images=tuple(Path(image).name[:80] for image in self.images))
+
+
+def public_name(model: str) -> str:
+    """A name on the Hub as it is; of a folder, only the last part."""
+    return Path(model).resolve().name if Path(model).exists() else model
