@@ -6,13 +6,16 @@ from torch import Tensor
 from contrafuse.triton_kernels.rules import Decision, Lens, Reach, Rules
 
 LARGEST_VOCABULARY = 524_288
+MOST_KEYWORDS = 256
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def check_step(
     main: Tensor, others: Tensor, rules: Rules, lens: Lens | None, scores: Tensor | None, record: Tensor
-) -> None:
-    """Raises ValueError unless the step stays within these tensors, whatever `rules` loads later.
+) -> Reach:
+    """Raises ValueError unless the step stays within these tensors, and returns what rows may name in them.
+
+    One `Rules` may serve tensors of several sizes, so a launch has to check rows loaded later against that.
 
     `main`, `others` and `lens.states` may each have any of the three float dtypes, and any strides but the
     last, which is 1. `main` and `others` may be one tensor. Everything else is contiguous.
@@ -29,13 +32,24 @@ def check_step(
         if _overlap(scores, main) or _overlap(scores, others):
             raise ValueError("scores overlaps the logits, which are read again later; give it its own memory")
 
-    reach = Reach(len(main), len(others))
+    reach = Reach(len(main), len(others), 0)
     if rules.extent.layers:
         if lens is None:
             raise ValueError("a row has a Hesitation trigger but lens is None; pass a Lens")
+        if rules.extent.keywords > MOST_KEYWORDS:
+            raise ValueError(f"keyword_k is {rules.extent.keywords}; it must be at most {MOST_KEYWORDS}")
         _check_lens(lens, vocabulary, device)
         reach = Reach(min(len(main), lens.states.shape[1]), len(others), len(lens.states))
-    rules.confine(reach)
+    check_reach(rules, reach)
+    return reach
+
+
+def check_reach(rules: Rules, reach: Reach) -> None:
+    for name, needed, there in zip(
+        ("main row", "contrast row", "lens layer"), rules.reach, reach, strict=True
+    ):
+        if needed > there:
+            raise ValueError(f"the rules name {name} {needed - 1}, but the bound tensors have only {there}")
 
 
 def _check_lens(lens: Lens, vocabulary: int, device: torch.device) -> None:

@@ -21,8 +21,7 @@ def step(
     main: Tensor, others: Tensor, rows: Sequence[Row], lens: Lens | None = None, scores: Tensor | None = None
 ) -> Tensor:
     """The float32 record [rows, 7] for `Decision.read`, from logits [·, vocabulary]. Fills any `scores`."""
-    # Rules are confined to the tensors they have met, so other sizes get other rules.
-    rules = _rules(tuple(rows), main.device, (main.shape, others.shape, lens and lens.states.shape))
+    rules = _rules(tuple(rows), main.device)
     if main.is_cuda and torch.cuda.is_current_stream_capturing():
         _captured.add(rules)
     record = main.new_empty(len(rows), len(Decision._fields), dtype=torch.float32)
@@ -72,7 +71,7 @@ def hesitation(logits: Tensor, lens: Lens, trigger: Hesitation | None = None) ->
 
 
 @lru_cache(maxsize=1024)
-def _rules(rows: tuple[Row, ...], device: torch.device, shapes: object) -> Rules:
+def _rules(rows: tuple[Row, ...], device: torch.device) -> Rules:
     """Cached because a capture cannot copy a new table from the host."""
     return Rules(rows, device)
 

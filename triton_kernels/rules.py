@@ -17,7 +17,6 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-MOST_KEYWORDS = 256
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -158,11 +157,20 @@ class Extent(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """How many main rows, other rows and lens layers there are for a row to name."""
+    """How many main rows, other rows and lens layers some rows need, or some tensors have."""
 
-    main: float = math.inf
-    others: float = math.inf
-    layers: float = math.inf
+    main: int
+    others: int
+    layers: int
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Self:
+        mains = [row.main for row in rows]
+        others = [index for row in rows for index, weight in row.contrasts if weight]
+        layers = [at for row in rows if isinstance(row.trigger, Hesitation) for at in row.trigger.layers]
+        if (least := min(mains + others + layers)) < 0:
+            raise ValueError(f"a row names the index {least}; rows and layers count from 0")
+        return cls(max(mains) + 1, max(others, default=-1) + 1, max(layers, default=-1) + 1)
 
 
 class Rules:
@@ -170,11 +178,13 @@ class Rules:
 
     def __init__(self, rows: Sequence[Row], device: torch.device | str) -> None:
         self.extent = Extent.of(rows)
-        self.reach = Reach()
         self.layers_at = len(Column) + 2 * self.extent.contrasts
-        self.table = torch.empty(
-            len(rows), self.layers_at + self.extent.layers, dtype=torch.float32, device=device
-        )
+        width = self.layers_at + self.extent.layers
+        self._packed = torch.empty(4 + len(rows) * width, dtype=torch.float32, device=device)
+        self.table = self._packed[4:].view(len(rows), width)
+        self.reach = Reach(0, 0, 0)
+        self.device_reach = self._packed[:3]
+        """`reach` again, for a replayed graph, which runs no check on the host."""
         self.rows: tuple[Row, ...] = ()
         self.load(rows)
 
@@ -187,23 +197,14 @@ class Rules:
             raise ValueError(f"rows of {extent} do not fit rules of {self.extent}; make new Rules")
         for row in rows:
             _check_parameters(row)
-            _check_indices(row, self.reach)
+        reach = Reach.of(rows)
         if self.table.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "rules cannot be loaded during CUDA graph capture; make the same call before it"
             )
-        packed = torch.tensor([self._pack(row) for row in rows], dtype=torch.float32)
-        self.table.copy_(packed, non_blocking=True)
-        self.rows = tuple(rows)
-
-    def confine(self, reach: Reach) -> None:
-        """Refuses rows, present and future, that name anything beyond `reach`. Binding calls this.
-
-        A replayed graph runs no check of its own, so `load` is the last place to catch such a row.
-        """
-        for row in self.rows:
-            _check_indices(row, reach)
-        self.reach = Reach(*map(min, self.reach, reach))
+        values = [*reach, 0, *(value for row in rows for value in self._pack(row))]
+        self._packed.copy_(torch.tensor(values, dtype=torch.float32), non_blocking=True)
+        self.rows, self.reach = tuple(rows), reach
 
     def _pack(self, row: Row) -> list[float]:
         trigger = row.trigger if isinstance(row.trigger, Hesitation) else Hesitation(layers=(), keyword_k=0)
@@ -224,17 +225,6 @@ class Rules:
         return [*values, *trigger.layers, *[0] * (self.extent.layers - len(trigger.layers))]
 
 
-def _check_indices(row: Row, reach: Reach) -> None:
-    layers = row.trigger.layers if isinstance(row.trigger, Hesitation) else ()
-    others = [index for index, weight in row.contrasts if weight]
-    for name, indices, count in zip(
-        ("main row", "contrast row", "lens layer"), ([row.main], others, layers), reach, strict=True
-    ):
-        for index in indices:
-            if not 0 <= index < count:
-                raise ValueError(f"{name} {index} is outside [0, {count}), which these rules are bound to")
-
-
 def _check_parameters(row: Row) -> None:
     def require(name: str, value: float, low: float, high: float = math.inf) -> None:
         if not low <= value <= high:
@@ -250,7 +240,7 @@ def _check_parameters(row: Row) -> None:
     trigger = row.trigger
     if isinstance(trigger, Hesitation):
         require("the number of lens layers", len(trigger.layers), 3)
-        require("keyword_k", trigger.keyword_k, 1, MOST_KEYWORDS)
+        require("keyword_k", trigger.keyword_k, 1)
         for name in ("keyword_temperature", "trigger_temperature"):
             require(name, getattr(trigger, name), _FLOAT32.tiny)
         for name in ("momentum", "min_weight"):

@@ -11,6 +11,7 @@ from step_cases import CASES, ONE, TWO, Inputs, firing, htdc, lens_for, logits, 
 
 from contrafuse.triton_kernels.rules import Confidence, Decision, Hesitation, Lens, Margin, Row, Rules
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy, on lanes that are masked
 SENTINEL = -777.0
 
 
@@ -149,6 +150,16 @@ def test_one_binding_follows_new_rows_and_logits(backend, place):
         bound.inputs.main.copy_(inputs.main.roll(77, 1))
         inputs = replace(inputs, main=bound.inputs.main.cpu())
         bound.check([restate(inputs, row) for row in rows])
+
+
+@pytest.mark.parametrize("row", [Row(2), Row(0, ((2, 1.0),)), Row(0, trigger=firing((0, 1, 6)))])
+def test_a_launch_refuses_rows_loaded_out_of_bounds(backend, place, row):
+    if backend.name == "torch" and place.type == "cuda":
+        pytest.skip("torch's own bounds check would abort the CUDA context")
+    bound = Bound(backend, place, Inputs(*logits(40), [htdc(0, firing())], lens_for(40)))
+    bound.rules.load([row])
+    with pytest.raises((ValueError, IndexError)):
+        bound.run()
 
 
 def test_contrast_worked_by_hand(backend, place):

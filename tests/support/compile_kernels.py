@@ -12,6 +12,7 @@ launcher specialises the arguments there, so alignment hints and constants are t
 
 import inspect
 import json
+import linecache
 import os
 import re
 import runpy
@@ -43,9 +44,23 @@ class Kernel:
     @property
     def load_widths(self):
         """The bits that each global load instruction reads, asynchronous copies included."""
-        loads = re.findall(r"\bld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", self.ptx)
-        copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global[^;]*?\],\s*\[[^\]]*\],\s*(\w+)", self.ptx)
-        return [int(lanes or 1) * int(bits) for lanes, bits in loads] + [8 * int(n, 0) for n in copies]
+        return _load_widths(self.ptx)
+
+    def load_widths_of(self, source):
+        """The same, for the lines of Python that contain `source`."""
+        files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', self.ptx))
+        pieces = re.findall(r"\.loc\s+(\d+) (\d+)(.*?)(?=\.loc\s|\Z)", self.ptx, re.DOTALL)
+        return _load_widths(
+            "".join(
+                code for file, line, code in pieces if source in linecache.getline(files[file], int(line))
+            )
+        )
+
+
+def _load_widths(ptx):
+    loads = re.findall(r"\bld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global[^;]*?\],\s*\[[^\]]*\],\s*(\w+)", ptx)
+    return [int(lanes or 1) * int(bits) for lanes, bits in loads] + [8 * int(n, 0) for n in copies]
 
 
 @cache

@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from contrafuse.triton_kernels.checks import check_step
-from contrafuse.triton_kernels.fused_step.merge import merge
+from contrafuse.triton_kernels.checks import check_reach, check_step
+from contrafuse.triton_kernels.fused_step.merge import THREADS, merge
 from contrafuse.triton_kernels.fused_step.scan import BLOCKS, scan
 from contrafuse.triton_kernels.rules import Lens, Rules
 
@@ -29,7 +29,7 @@ def bind_step(
     [rows, vocabulary] if given them, and the float32 record [rows, 7] that `Decision.read` reads. It
     allocates nothing and reads nothing on the host; its first call compiles, and later ones can be captured.
     """
-    check_step(main, others, rules, lens, scores, record)
+    reach = check_step(main, others, rules, lens, scores, record)
     extent, vocabulary = rules.extent, main.shape[1]
     if lens is None or not extent.layers:
         lens, states = Lens(main, None), None
@@ -57,6 +57,10 @@ def bind_step(
         "table": rules.table,
         "table_stride": rules.table.stride(0),
         "layers_at": rules.layers_at,
+        "reach": rules.device_reach,
+        "main_rows": reach.main,
+        "other_rows": reach.others,
+        "lens_layers": reach.layers,
         "main": main,
         "main_stride": main.stride(0),
         "others": others if extent.contrasts else main,  # never read, but it may be empty
@@ -97,10 +101,12 @@ def bind_step(
         KEYWORDS=keywords,
         CHUNK=chunk,
         BINS=min(groups, _rounded(2 * extent.plausible_k, 512)),
-        num_warps=8,
+        num_warps=THREADS.value // 32,
+        maxnreg=255,  # left alone, ptxas spills a little to fit more programs on an SM than will ever run
     )
 
     def launch() -> None:
+        check_reach(rules, reach)
         with torch.cuda.device(main.get_device()):  # Triton launches on the current device
             first()
             second()

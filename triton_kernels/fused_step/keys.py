@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """Keys, and the exact top k of a row without sorting.
 
     key = (the float32's bits, made to order as integers) · 2²⁰ + (2²⁰ − 1 − token)
@@ -81,11 +81,11 @@ def _radix_floor(keys, count, k, most, WIDTH: tl.constexpr):
 def shortlist(logits, vocabulary, peaks, seconds, floor, k, keys, GROUP: tl.constexpr, BINS: tl.constexpr):
     """Finds a row's k largest keys that reach `floor` (at least 1), and reads few logits to do so.
 
-    For each GROUP adjacent tokens, `peaks` holds the largest key and `seconds` the next largest logit.
-    Returns (count, floor): the answer is those of keys[:count] that reach the new floor. The len(peaks)
-    entries before `keys` are overwritten too.
+    For each GROUP adjacent tokens, `peaks` holds the largest key and `seconds` the next largest logit,
+    with a column for each thread. Returns (count, floor): the answer is those of keys[:count] that reach the
+    new floor. As many entries before `keys` as there are peaks are overwritten too.
     """
-    GROUPS: tl.constexpr = peaks.shape[0]
+    GROUPS: tl.constexpr = peaks.shape[0] * peaks.shape[1]
     WIDTH: tl.constexpr = min(BINS, 512)
 
     # If k bins each hold a key above some floor, the top k all lie above it. Likely tokens tend to have
@@ -101,7 +101,8 @@ def shortlist(logits, vocabulary, peaks, seconds, floor, k, keys, GROUP: tl.cons
     # are noted in front of it, to be read again. One running sum counts both kinds, 16 bits each.
     crowded = seconds >= value_of(floor)
     ones = tl.where(peaks >= floor, tl.where(crowded, 1 << 16, 1), 0)
-    seen, total = tl.cumsum(ones, 0), tl.sum(ones, 0)
+    own = tl.sum(ones, 0)
+    seen, total = tl.cumsum(ones, 0) + (tl.cumsum(own, 0) - own)[None, :], tl.sum(own, 0)
     tl.store(keys + tl.where(crowded, -(seen >> 16), (seen & 0xFFFF) - 1), peaks, ones > 0)
     tl.debug_barrier()
 

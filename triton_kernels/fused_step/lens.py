@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """The keyword lens and the hesitation read from it.
 
     q_j = softmax(head[keywords] · norm(h_j) / temperature)      Δ_j = q_j − q_(j−1)
@@ -40,7 +40,7 @@ def split_state(state, norm_weight, eps, high, low, HIDDEN: tl.constexpr):
 @triton.jit
 def find_keywords(logits, vocabulary, peaks, seconds, k, keys, GROUP: tl.constexpr, KEYWORDS: tl.constexpr):
     """(tokens, kept), both [KEYWORDS]: the k largest logits' tokens, and which entries hold one."""
-    BINS: tl.constexpr = min(2 * KEYWORDS, peaks.shape[0])
+    BINS: tl.constexpr = 2 * KEYWORDS
     anything = tl.full([], 1, tl.int64)
     count, floor = shortlist(logits, vocabulary, peaks, seconds, anything, k, keys, GROUP, BINS)
     chosen = keys - KEYWORDS

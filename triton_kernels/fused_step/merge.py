@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """The step's second launch: from what the scan left, each row's trigger, mask and pick.
 
 Grid: (rows,). A row pays only for what it uses. The plain token, the margin, the confidence and an unmasked
@@ -38,18 +38,24 @@ from contrafuse.triton_kernels.fused_step.rule import (
     TRIGGER_TEMPERATURE,
     contrasted,
     kind_of,
+    within,
 )
-from contrafuse.triton_kernels.fused_step.scan import BLOCKS, runner_up_of
+from contrafuse.triton_kernels.fused_step.scan import BLOCKS, COUNTS, runner_up_of
 
+THREADS = tl.constexpr(256)
 SWEEP = tl.constexpr(4096)
 """Tokens taken at once where a whole row has to be rewritten or scored."""
 
 
-@triton.jit(do_not_specialize=["table_stride", "layers_at", "blocks"])
+@triton.jit(do_not_specialize=COUNTS)
 def merge(
     table,
     table_stride,
     layers_at,
+    reach,
+    main_rows,
+    other_rows,
+    lens_layers,
     main,
     main_stride,
     others,
@@ -88,7 +94,9 @@ def merge(
         scores += row * vocabulary
 
     # All of these loads are in flight together, before anything waits for one.
-    block, group = tl.arange(0, BLOCKS), tl.arange(0, GROUPS)
+    block = tl.arange(0, BLOCKS)
+    group = tl.arange(0, GROUPS // THREADS)[:, None] * THREADS + tl.arange(0, THREADS)[None, :]
+    group = tl.max_contiguous(group, [1, 1])  # vector loads would cost a trip through shared memory later
     entry, scanned = row * 2 * BLOCKS + block, group < blocks * (BLOCK // GROUP)
     firsts = tl.load(leaders + entry, block < blocks, other=0)
     bests = tl.load(leaders + entry + BLOCKS, block < blocks, other=0)
@@ -100,9 +108,9 @@ def merge(
     first = tl.max(firsts, 0)
     plain, largest = token_of(first), value_of(first)
     runner_up = runner_up_of(firsts, runners_up, first)
-    valid = largest < INF
+    valid = (largest < INF) & within(reach, main_rows, other_rows, lens_layers)
 
-    signal = 0.0
+    signal = tl.full([], 0.0, tl.float32)
     triggered = valid
     if tl.load(rule + MARGIN_BELOW) >= 0:
         signal = largest - runner_up

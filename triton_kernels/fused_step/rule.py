@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """One row of `Rules.table` inside a kernel, and its contrast: s = z + w · Σ_b a_b · (z − z_b)."""
 
 import triton
@@ -26,6 +26,16 @@ TRIGGER_CENTER = tl.constexpr(Column.TRIGGER_CENTER.value)
 TRIGGER_TEMPERATURE = tl.constexpr(Column.TRIGGER_TEMPERATURE.value)
 MIN_WEIGHT = tl.constexpr(Column.MIN_WEIGHT.value)
 PAIRS = tl.constexpr(len(Column))
+
+
+@triton.jit
+def within(reach, main_rows, other_rows, lens_layers):
+    """Whether the loaded rules stay inside the bound tensors. If not, nothing is read and all is invalid."""
+    return (
+        (tl.load(reach) <= main_rows)
+        & (tl.load(reach + 1) <= other_rows)
+        & (tl.load(reach + 2) <= lens_layers)
+    )
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """The step's first launch: the only full read of the logits, spread over the SMs.
 
 Grid: (blocks + lens layers, rows). A block's program reads BLOCK tokens of each branch and leaves
@@ -17,10 +17,19 @@ import triton.language as tl
 
 from contrafuse.triton_kernels.fused_step.keys import INF, LOWEST, pack, value_of
 from contrafuse.triton_kernels.fused_step.lens import split_state
-from contrafuse.triton_kernels.fused_step.rule import CONFIDENCE_BELOW, LAYERS, MAIN, contrasted, kind_of
+from contrafuse.triton_kernels.fused_step.rule import (
+    CONFIDENCE_BELOW,
+    LAYERS,
+    MAIN,
+    contrasted,
+    kind_of,
+    within,
+)
 
 BLOCKS = tl.constexpr(128)
 """The most blocks in a row: about one for each SM."""
+COUNTS = ["table_stride", "layers_at", "main_rows", "other_rows", "lens_layers", "blocks"]
+"""Arguments whose values are not worth a recompile."""
 
 
 @triton.jit
@@ -29,11 +38,15 @@ def runner_up_of(peaks, seconds, first):
     return tl.max(tl.where(peaks == first, seconds, value_of(peaks)), 0)
 
 
-@triton.jit(do_not_specialize=["table_stride", "layers_at", "blocks"])
+@triton.jit(do_not_specialize=COUNTS)
 def scan(
     table,
     table_stride,
     layers_at,
+    reach,
+    main_rows,
+    other_rows,
+    lens_layers,
     main,
     main_stride,
     others,
@@ -61,6 +74,8 @@ def scan(
     block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     rule = table + row * table_stride
     source = tl.load(rule + MAIN).to(tl.int64)
+    if not within(reach, main_rows, other_rows, lens_layers):
+        return
 
     if block < blocks:
         groups = block * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
