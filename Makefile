@@ -2,15 +2,35 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint typecheck
+.PHONY: demo gpu-check test test-integrations lint typecheck
 
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@
 
+demo: $(VENV)/.installed
+	mkdir -p build
+	$(BIN)/python -P -m contrafuse.demo build/scene.png
+	$(BIN)/contrafuse ask build/scene.png "Describe this image." --method htdc \
+		--processor do_image_splitting=false
+
 test: $(VENV)/.installed
 	$(BIN)/pytest
+
+# Ray and lmms-eval bring a hundred packages, so they go in a second environment that sees the first one's.
+EXTRAS ?= $(VENV)-integrations
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+$(EXTRAS)/.installed: $(VENV)/.installed
+	$(BIN)/python -m venv $(EXTRAS)
+	$(BIN)/python $(SITE) > "$$($(EXTRAS)/bin/python $(SITE))/base.pth"
+	$(EXTRAS)/bin/pip install --quiet --no-compile --editable '.[ray,lmms-eval]'
+	touch $@
+
+# -P keeps the repository's root off sys.path.
+test-integrations: $(EXTRAS)/.installed
+	$(EXTRAS)/bin/python -P -m pytest tests/integrations
 
 lint: typecheck
 	$(BIN)/ruff check .
@@ -22,3 +42,55 @@ typecheck:
 	ln -s $(CURDIR)/engine/* $(CURDIR)/triton_kernels $(CURDIR)/bench $$tree/contrafuse && \
 	cd $$tree && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml \
 		--cache-dir $(CURDIR)/.mypy_cache -p contrafuse
+
+# make gpu-check [PARTS="kernels llava"] [OUT=folder] [PYTHON=python3.12] [REHEARSE=1]
+# Offline, in a Python that has the dependencies and pytest-benchmark. A part that fails does not stop the
+# rest. REHEARSE=1 takes the same steps without CUDA, on the tiny shape and Triton's interpreter.
+PARTS ?= $(GPU_PARTS)
+OUT ?= build/gpu-check
+GPU_PARTS := kernel-tests engine-tests kernels llava qwen compiled batch memory
+rehearsing = $(filter 1,$(REHEARSE))
+gpu_python = HF_HUB_OFFLINE=1 TRITON_INTERPRET=$(if $(rehearsing),1,0) $(PYTHON) -P
+gpu_tests = $(gpu_python) -m pytest -q -m "not weights" --junitxml="$(OUT)/$(1).xml"
+gpu_latency = $(gpu_python) -m contrafuse.bench latency -o "$(OUT)/$(1).json" $(3) \
+	$(if $(rehearsing),--shape tiny --new-tokens 3 --rounds 1,--shape $(2) --device cuda)
+gpu_batch = $(call gpu_latency,batch-$(1),llava-1.5-7b,--backend $(1) --method tpcd --peer loop \
+	--batch $(if $(rehearsing),2,32) --no-memory)
+both := --backend triton --backend auto
+
+part.kernel-tests = $(call gpu_tests,kernel-tests) tests/ops tests/triton_kernels
+part.engine-tests = $(call gpu_tests,engine-tests) tests/engine
+part.kernels = $(gpu_python) -m contrafuse.bench kernels -o "$(OUT)/kernels.json" $(if $(rehearsing),--tiny)
+part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(both) --peer generate --peer loop --rounds 2 --no-memory)
+part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,$(both) --peer loop --rounds 2 --no-memory)
+part.compiled = $(call gpu_latency,compiled,llava-1.5-7b,--backend triton --peer batched --peer compiled \
+	--method tpcd --method vcd --method icd --no-memory)
+part.batch = $(call gpu_batch,triton) && $(call gpu_batch,auto)
+part.memory = $(call gpu_latency,memory,llava-1.5-7b,$(both) --peer generate --rounds 1 \
+	--method plain --method tpcd --method vcd --method htdc --trigger-rate 20)
+
+gpu-check:
+	$(if $(filter-out $(GPU_PARTS),$(or $(PARTS),none)),$(error PARTS is "$(PARTS)"; choose from $(GPU_PARTS)))
+	@$(if $(rehearsing),,$(gpu_python) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
+		"gpu-check: torch finds no CUDA device; to try the steps on the CPU, pass REHEARSE=1")')
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --force-reinstall .
+	@mkdir -p "$(OUT)"; failed=; $(foreach part,$(PARTS), \
+		echo "== $(part)"; began=$$(date +%s); passed=true; \
+		$(part.$(part)) || { passed=false; failed="$$failed $(part)"; }; \
+		printf '{"part": "%s", "passed": %s, "rehearsal": %s, "seconds": %s}\n' $(part) $$passed \
+			$(if $(rehearsing),true,false) $$(($$(date +%s) - began)) > "$(OUT)/$(part).status.json";) \
+	test -z "$$failed" || { echo "gpu-check failed in:$$failed"; exit 1; }
+	@echo "$(if $(rehearsing),The rehearsal (nothing ran on a GPU),gpu-check) passed: $(PARTS). See $(OUT)."
+
+# Builds a checked copy of the package elsewhere. Python is not built with ASan, so its runtime is preloaded,
+# with libstdc++ for it to intercept exceptions, and Python's own leaks go unreported.
+.PHONY: sanitize
+sanitize: $(VENV)/.installed
+	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && \
+	CONTRAFUSE_SANITIZE=1 $(BIN)/python setup.py --quiet egg_info --egg-base $$tree \
+		build --build-base $$tree --build-lib $$tree/lib && \
+	test -f $$tree/lib/contrafuse/_cpu.abi3.so && \
+	PYTHONPATH=$$tree/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest --capture=sys tests/ops/test_decoder.py tests/ops/test_step.py tests/ops/test_native.py \
+		-k "test_native or avx512bf16 or avx2 or portable"

@@ -2,9 +2,11 @@
 
 from contrafuse.cli.ask import ask
 from contrafuse.cli.console import application, launch
+from contrafuse.cli.run import run
 
 app = application("Contrastive decoding for vision-language models.")
 app.command()(ask)
+app.command()(run)
 
 
 def main() -> None:

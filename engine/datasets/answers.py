@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from contrafuse.datasets.weights import identify
 from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.runtime.reply import Choice, Reply
@@ -24,24 +25,24 @@ Answerer = Callable[[Iterable[Group]], Generator[Answer, None, None]]
 """Called only if there is work. Gives each task's answer once, in any order."""
 
 
-def answer(
-    engine: Engine, groups: Iterable[Group], options: Mapping[str, Any]
-) -> Generator[Answer, None, None]:
-    """`options` are those of `Engine.stream`."""
-    loaded = {
-        "commit": getattr(engine.model.config, "_commit_hash", None),
-        "dtype": str(engine.model.dtype).removeprefix("torch."),
-    }
-    rows: dict[int, int] = {}
+class Answering:
+    """An engine with the options of `Engine.stream`, and the revision that its model was loaded from."""
 
-    def tasks() -> Iterator[Task]:
-        for place, (row, task) in enumerate(pair for group in groups for pair in group):
-            rows[place] = row
-            yield task
+    def __init__(self, engine: Engine, options: Mapping[str, Any], revision: str | None = None) -> None:
+        self._engine, self._options = engine, options
+        self._loaded = identify(engine.model, revision)
 
-    with closing(engine.stream(tasks(), **options)) as outcomes:
-        for place, outcome in outcomes:
-            yield Answer(rows.pop(place), result_of(outcome), loaded)
+    def __call__(self, groups: Iterable[Group]) -> Generator[Answer, None, None]:
+        rows: dict[int, int] = {}
+
+        def tasks() -> Iterator[Task]:
+            for place, (row, task) in enumerate(pair for group in groups for pair in group):
+                rows[place] = row
+                yield task
+
+        with closing(self._engine.stream(tasks(), **self._options)) as outcomes:
+            for place, outcome in outcomes:
+                yield Answer(rows.pop(place), result_of(outcome), self._loaded)
 
 
 def result_of(outcome: Reply | Choice | Exception) -> dict[str, Any]:

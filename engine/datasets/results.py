@@ -54,7 +54,7 @@ class Manifest:
     input_sha256: str
     """Of the rows' fields, so that line endings and blank rows do not count."""
     loaded: Mapping[str, Any] = field(default_factory=dict)
-    """What is known only once the model has loaded: its commit and dtype."""
+    """What is known only once the model has loaded: its dtype, its commit and a digest of its weights."""
 
     @staticmethod
     def path(output: Path) -> Path:

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from contrafuse.datasets.answers import Answer, Answerer, Group, answer, result_of
+from contrafuse.datasets.answers import Answer, Answerer, Answering, Group, result_of
 from contrafuse.datasets.grouping import by_image
 from contrafuse.datasets.progress import progress
 from contrafuse.datasets.requests import Item
@@ -44,14 +44,16 @@ def run(
     engine: or a function that loads one, which is called only if a row is left to answer.
     items: (fields, task) pairs. Each task has its own method and seed; see `row_seed`. A few thousand are
         held at once, so give images as paths.
-    settings: whatever decides the answers and is not in the fields, as JSON: the model, `describe(method)`...
+    settings: whatever decides the answers and is not in the fields, as JSON: the model, its `revision`,
+        `describe(method)`, the seed.
     options: those of `Engine.stream`, such as `max_new_tokens`. They are stored with the settings.
     retry_errors: answer failed rows again. Their fields may have been corrected.
     label: of the progress display; None for silence.
     """
 
     def answerer(groups: Iterable[Group]) -> Generator[Answer, None, None]:
-        return answer(engine() if callable(engine) else engine, groups, options or {})
+        loaded = engine() if callable(engine) else engine
+        return Answering(loaded, options or {}, settings.get("revision"))(groups)
 
     stored = {**settings, **(options or {})}
     return run_with(answerer, items, stored, output, retry_errors=retry_errors, label=label)
@@ -106,6 +108,9 @@ class _Run:
             self._store.start(new)
             self._settled = bytearray(new.rows)
             return
+        if "commit" in old.loaded and settings.get("revision") == old.loaded["commit"]:
+            # Pinning the commit is the way to resume after the model's branch has moved on.
+            new = replace(new, settings={**settings, "revision": old.settings.get("revision")})
         self._require_same(old.settings, new.settings)
         if old.rows != new.rows:
             changed = f"it had {old.rows:,} rows, and now has {new.rows:,}"

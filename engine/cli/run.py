@@ -1,0 +1,120 @@
+"""`contrafuse run`: a file of requests in, a resumable file of answers out."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from contrafuse.cli import flags
+from contrafuse.cli.console import busy, note
+from contrafuse.errors import InputError
+
+if TYPE_CHECKING:
+    from contrafuse.datasets.results import Summary
+
+_USUAL_TRIGGER_RATE = 0.005, 0.3
+
+
+def run(
+    requests: Annotated[Path, Argument(metavar="REQUESTS", help="JSON lines, a JSON array or CSV.")],
+    output: Annotated[Path, Option("--output", "-o", help="JSON lines. If it exists, the run resumes.")],
+    images: Annotated[
+        Path | None, Option(help="Where relative image paths start. Default: the folder of REQUESTS.")
+    ] = None,
+    method: flags.MethodFlag = "htdc",
+    settings: flags.Set = None,
+    max_new_tokens: flags.MaxNewTokens = 256,
+    system: flags.System = None,
+    prompt_template: Annotated[
+        str, Option(help="Text in which {prompt} stands for the question.")
+    ] = "{prompt}",
+    retry_errors: Annotated[
+        bool, Option("--retry-errors", help="Answer the rows that failed again.")
+    ] = False,
+    allow_urls: Annotated[bool, Option("--allow-urls", help="Fetch images that rows give as URLs.")] = False,
+    temperature: flags.Temperature = 0.0,
+    seed: flags.Seed = 0,
+    model: flags.Model = flags.DEFAULT_MODEL,
+    revision: flags.Revision = None,
+    processor: flags.Processor = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = None,
+    backend: flags.BackendFlag = "auto",
+    trust_remote_code: flags.TrustRemoteCode = False,
+    max_batch: Annotated[int, Option(min=1, help="Requests that one engine decodes together.")] = 32,
+    cache_bytes: Annotated[int | None, Option(min=0, help="Memory for reuse across requests.")] = None,
+    ray: Annotated[bool, Option("--ray", help="Start a local Ray, with one engine an actor.")] = False,
+    ray_address: Annotated[str | None, Option(help="Join this Ray cluster instead.")] = None,
+    actors: Annotated[
+        int | None, Option(min=1, help="Engines under Ray. Default: one a GPU, or else one a machine.")
+    ] = None,
+) -> None:
+    """Answer every row of a file. Run it again to resume. The exit status is 1 if a row failed."""
+    if not requests.exists():
+        raise InputError(f"{requests} does not exist")
+    if output.exists() and output.samefile(requests):
+        raise InputError(f"the output {output} is the input; name another file")
+    if actors and not (ray or ray_address):
+        raise InputError("--actors needs --ray or --ray-address")
+    with busy("Starting"):
+        from contrafuse.datasets import running
+        from contrafuse.datasets.requests import Requests
+        from contrafuse.methods.registry import describe
+
+        resolved = flags.parse_method(method, settings)
+    reading = Requests(images or requests.parent, resolved, seed, system, prompt_template, allow_urls)
+    options = flags.decoding(max_new_tokens, temperature) | {"processor_kwargs": flags.keywords(processor)}
+    stored = {
+        "model": model,
+        "revision": revision,
+        "dtype": dtype,
+        "method": describe(resolved),
+        "seed": seed,
+        "system": system,
+        "prompt_template": prompt_template,
+        # From the output's folder, so that a run resumes after the whole tree has moved.
+        "images": os.path.relpath(reading.images.resolve(), output.resolve().parent),
+    }
+    loading: dict[str, Any] = {
+        "revision": revision,
+        "dtype": dtype,
+        "device": device,
+        "backend": backend,
+        "trust_remote_code": trust_remote_code,
+        "max_batch": max_batch,
+        "cache_bytes": cache_bytes,
+    }
+    items = partial(reading.items, requests)
+    if ray or ray_address:
+        from contrafuse.integrations.ray_data import Actors
+
+        pool = Actors(model, loading, options, actors, ray_address)
+        summary = running.run_with(pool, items, stored | options, output, retry_errors=retry_errors)
+    else:
+        load = partial(flags.load_engine, model, **loading)
+        summary = running.run(load, items, stored, output, options=options, retry_errors=retry_errors)
+    _report(summary, output, getattr(resolved, "trigger", None) == "hesitation")
+    raise typer.Exit(1 if summary.errors else 0)
+
+
+def _report(summary: "Summary", output: Path, hesitates: bool) -> None:
+    facts = [f"{summary.rows - summary.errors:,} of {summary.rows:,} rows answered in {output}"]
+    if summary.cut_off:
+        facts.append(f"{summary.cut_off:,} cut off by --max-new-tokens")
+    rate = summary.triggered_steps / max(summary.steps, 1)
+    if summary.triggered_steps:
+        facts.append(f"{rate:.1%} of steps contrasted")
+    note(" · ".join(facts))
+    low, high = _USUAL_TRIGGER_RATE
+    if hesitates and summary.steps and not low <= rate <= high:
+        note(
+            f"warning: HTDC triggered on {rate:.1%} of steps, outside the usual {low:.1%} to {high:.0%}; "
+            "`contrafuse calibrate` finds a trigger_center for this model and data"
+        )
+    if summary.errors:
+        note(
+            f"error: {summary.errors:,} failed, which --retry-errors tries again. First, {summary.first_error}"
+        )

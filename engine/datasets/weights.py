@@ -1,0 +1,37 @@
+"""Tells one set of weights from another, since a model's name stays when its branch or folder changes."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
+_SAMPLES = 64
+
+
+def identify(model: Any, revision: str | None) -> dict[str, str]:
+    """The dtype, the Hub commit if there is one, and a digest of evenly spaced values of every weight."""
+    digests = []
+    for weight in model.parameters():
+        if type(weight) is torch.nn.Parameter and not weight.is_meta:  # a quantised weight may not slice
+            sample = weight.detach().flatten()[:: max(1, weight.numel() // _SAMPLES)]
+            digests.append(hashlib.sha256(sample.float().cpu().numpy().tobytes()).digest())
+    commit = _commit(model.name_or_path, revision)
+    return {
+        "dtype": str(model.dtype).removeprefix("torch."),
+        **({"commit": commit} if commit else {}),
+        # Sorted, because releases of transformers name and order the weights differently.
+        "weights": hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16],
+    }
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    try:
+        config = (
+            None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
+        )
+    except HFValidationError:
+        return None
+    return Path(config).parent.name if isinstance(config, str) else None

@@ -1,0 +1,113 @@
+"""Answers a run's rows on Ray Data, with one engine an actor. Only the driver touches the output."""
+
+import pickle
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from contrafuse.datasets.answers import Answer, Answering, Group
+from contrafuse.engine import Engine
+from contrafuse.errors import InputError
+from contrafuse.integrations.ray_session import connected
+
+_SHARD_ROWS = 128
+# Ray's default is no limit, under which a row that crashes its actor would hold the run for ever.
+_RETRIES = 3
+
+
+@dataclass(frozen=True)
+class Actors:
+    """An `Answerer` for `run_with`. Images and a model folder must have the same path on every machine."""
+
+    model: str
+    loading: Mapping[str, Any]
+    """The arguments of `Engine.from_pretrained`."""
+    options: Mapping[str, Any]
+    """Those of `Engine.stream`."""
+    count: int | None = None
+    """None gives one a GPU, or else one a machine."""
+    address: str | None = None
+
+    def __call__(self, groups: Iterable[Group]) -> Generator[Answer, None, None]:
+        with connected(self.address) as ray:
+            import pyarrow
+
+            count, cpus, gpus = self._share([n["Resources"] for n in ray.nodes() if n["Alive"]])
+            # The object store spills to disk, so the driver never holds the whole input.
+            blocks = [ray.put(pyarrow.table({"shard": [pickle.dumps(s)]})) for s in _shards(groups, count)]
+            model = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
+            answered = ray.data.from_arrow_refs(blocks).map_batches(
+                _Actor,
+                fn_constructor_args=(model, self.loading, self.options, cpus),
+                batch_size=1,
+                batch_format="pyarrow",
+                compute=ray.data.ActorPoolStrategy(size=min(count, len(blocks))),
+                num_cpus=cpus,
+                num_gpus=gpus,
+                max_task_retries=_RETRIES,
+            )
+            try:
+                for batch in answered.iter_batches(
+                    batch_size=None, batch_format="pyarrow", prefetch_batches=0
+                ):
+                    for outcome in map(pickle.loads, batch["answers"].to_pylist()):
+                        if isinstance(outcome, InputError):
+                            raise outcome
+                        yield from outcome
+            except ray.exceptions.RayError as error:
+                cause = str(error).strip().rpartition("\n")[2]
+                raise ChildProcessError(f"Ray gave up ({cause}); the same command resumes") from error
+
+    def _share(self, nodes: list[Mapping[str, float]]) -> tuple[int, int, int]:
+        """How many actors, and the cores and GPUs of each."""
+        on_gpus = self.loading.get("device") != "cpu" and any(node.get("GPU") for node in nodes)
+        kind = "GPU" if on_gpus else "CPU"
+        nodes = [node for node in nodes if node.get(kind) and node.get("CPU")]
+        room = int(sum(node[kind] for node in nodes))
+        count = self.count or (room if on_gpus else len(nodes))
+        if not 0 < count <= room:  # Ray would wait for ever
+            raise InputError(f"{count or 1} actors need a {kind} each, but Ray has {room}; lower --actors")
+        each = -(-count // len(nodes))
+        cores = min(node["CPU"] // (node["GPU"] if on_gpus else each) for node in nodes)
+        return count, max(1, int(cores)), int(on_gpus)
+
+
+def _shards(groups: Iterable[Group], actors: int) -> Iterator[list[Group]]:
+    """Whole groups. The first shards are small, so that a short file still reaches every actor."""
+    shard: list[Group] = []
+    rows = made = 0
+    for group in groups:
+        shard.append(group)
+        rows += len(group)
+        if rows >= min(_SHARD_ROWS, 8 * (1 + made // actors)):
+            yield shard
+            shard, rows, made = [], 0, made + 1
+    if shard:
+        yield shard
+
+
+class _Actor:
+    def __init__(
+        self, model: str, loading: Mapping[str, Any], options: Mapping[str, Any], cores: int
+    ) -> None:
+        torch.set_num_threads(cores)
+        logging.disable_progress_bar()
+        self._model, self._loading, self._options = model, loading, options
+        self._answering: Answering | None = None
+
+    def __call__(self, batch: Any) -> dict[str, list[bytes]]:
+        return {"answers": [pickle.dumps(self._answer(pickle.loads(s))) for s in batch["shard"].to_pylist()]}
+
+    def _answer(self, shard: list[Group]) -> list[Answer] | InputError:
+        """A fault in the settings travels as a value, so that the user gets its one line and no retries."""
+        try:
+            if self._answering is None:
+                engine = Engine.from_pretrained(self._model, **self._loading)
+                self._answering = Answering(engine, self._options, self._loading.get("revision"))
+            return list(self._answering(shard))
+        except InputError as error:
+            return error

@@ -1,0 +1,48 @@
+"""A connection to Ray: to a cluster, or to a private instance that talks to no other machine."""
+
+import logging
+import os
+import site
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+from contrafuse.errors import InputError
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[Any]:
+    """The `ray` module, connected. A connection that the caller has already made is used, and left open."""
+    # Ray reads this on import. With it, every socket is on the loopback interface.
+    local = {} if address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with patch.dict(os.environ, local), ExitStack() as stack:
+        try:
+            import ray.data
+        except ImportError as error:
+            raise InputError(f"cannot use Ray ({error}); pip install 'contrafuse[ray]'") from None
+        if not ray.is_initialized():
+            home = None if address else stack.enter_context(TemporaryDirectory())
+            stack.callback(ray.shutdown)
+            try:
+                if home:
+                    _start(ray, Path(home))
+                else:
+                    ray.init(address, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError) as error:
+                raise InputError(f"cannot reach Ray at {address or 'this machine'}: {error}") from None
+            context = ray.data.DataContext.get_current()
+            context.enable_progress_bars = context.print_on_execution_start = False
+            logging.getLogger("ray.data").setLevel(logging.ERROR)
+        yield ray
+
+
+def _start(ray: Any, home: Path) -> None:
+    # Even with usage statistics off, Ray asks the cloud providers' metadata addresses where it is running,
+    # unless it finds this file. So its daemons get a home that has one, and the actors get the user's.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    actors = {"env_vars": {"HOME": str(Path.home())}}
+    with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=actors)
