@@ -53,7 +53,9 @@ class GatedTPCD(Parameters):
     def judge(self, task: TaskName, answers: Mapping[str, str]) -> Verdict | set[str]:
         """The verdict, or else the unfinished streams that can still matter."""
         commits = self.commitment or rules.commitment
-        conditions = self._conditions(task, {name: commits(text, task) for name, text in answers.items()})
+        conditions = self._conditions(
+            task, {name: commits(text, task) or None for name, text in answers.items()}
+        )
         missing = {name for condition in conditions for name in condition.needs} - answers.keys()
         failed = next((c for c in conditions if not c.needs & missing and not c.holds), None)
         reason = failed.reason if failed else ", and ".join(condition.reason for condition in conditions)
