@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """Split-KV attention over the slot table.
 
     out[t] = softmax(scale · q[t] · Kᵀ) · V        over the slots table[rows[t], : indices[t] + 1]
@@ -22,10 +23,12 @@ from contrafuse.triton_kernels.decoder.portable import INTERPRETED, dot, dynamic
 from contrafuse.triton_kernels.decoder.rotary import Cache
 from contrafuse.triton_kernels.decoder.scratch import scratch
 
+MAX_SPLITS = 1 if INTERPRETED else 16
+"""The interpreter runs programs in turn, so there splitting only adds work."""
 _PROGRAMS = 1024
 """Contexts are split until the grid is about this large: several programs for every multiprocessor."""
 _BLOCK_BYTES = 16384
-"""Of keys in one turn of the loop. Two buffers each of keys and values fit the 99 KB of an sm_86."""
+"""Of keys in one turn of the loop. With the values, several programs still fit a multiprocessor."""
 
 
 @triton.jit
@@ -56,8 +59,8 @@ def _attend(
 
     head = kv_head * GROUP + query % GROUP
     channel = tl.arange(0, CHANNELS)[None, :]
-    narrower = (channel < DIM) | (DIM == CHANNELS)
-    inside = mine[:, None] & narrower
+    in_head = (channel < DIM) | (DIM == CHANNELS)
+    inside = mine[:, None] & in_head
     token = token.to(tl.int64)
     q = tl.load(qkv + ((token * (KV_HEADS * (GROUP + 2)) + head) * DIM)[:, None] + channel, inside, 0.0)
     table += row.to(tl.int64) * longest
@@ -72,7 +75,7 @@ def _attend(
         index = start + tl.arange(0, BLOCK)
         at = ((first_slot + tl.load(table + index, index < length, 0)) * DIM)[:, None] + channel
         # Masked loads, since a weight of 0 would not hide the NaN that an unused slot may hold.
-        used = (index < length)[:, None] & narrower
+        used = (index < length)[:, None] & in_head
         k = tl.load(keys + at, used, 0.0)
         v = tl.load(values + at, used, 0.0)
         scores = tl.where(index[None, :] <= last[:, None], dot(q, tl.trans(k)) * scale, -float("inf"))
@@ -109,20 +112,14 @@ def _combine(
     tl.store(out, narrow(mixed, out.dtype.element_ty), channel < DIM)
 
 
-def split_count(tokens: int, kv_heads: int) -> int:
-    """A power of two, so that few variants are compiled."""
-    if INTERPRETED:  # programs run in turn, so splitting only adds work
-        return 1
-    return int(min(16, triton.next_power_of_2(triton.cdiv(_PROGRAMS, tokens * kv_heads))))
-
-
 def bind_attention(
     qkv: Tensor, cache: Cache, scale: float, out: Tensor, chosen: Tensor | None = None
 ) -> list[Callable[[], object]]:
     """Launches to run in order, after `bind_rotate`'s. int32 `chosen` lists the tokens; None means all."""
     kv_heads, slots, dim = cache.keys.shape
     heads, count = out.shape[1] // dim, len(qkv if chosen is None else chosen)
-    group, splits = heads // kv_heads, split_count(count, kv_heads)
+    group = heads // kv_heads
+    splits = min(MAX_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, count * kv_heads)))
     queries, channels = (max(16, triton.next_power_of_2(size)) for size in (group, dim))
     block = min(max(16, _BLOCK_BYTES // (channels * qkv.itemsize)), 64)
     sums = moments = None
@@ -133,6 +130,7 @@ def bind_attention(
         _attend[count, kv_heads, splits],
         *(qkv, *cache, chosen, sums, moments, out, scale / math.log(2), count, slots, cache.table.shape[1]),
         *(kv_heads, group, dim, splits, queries, block, channels),
+        num_warps=2 * qkv.itemsize,  # float32 multiplies in registers, and needs more of them
         num_stages=3,
     )
     if splits == 1:

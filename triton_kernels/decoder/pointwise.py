@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """The kernels that surround a library matmul.
 
 normalize   out = stream / sqrt(mean(stream²) + eps) · gain      a program a block of tokens

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """Where Triton needs help: operations that its interpreter gets wrong, and a fact its compiler loses."""
 
 import math

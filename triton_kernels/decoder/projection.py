@@ -1,11 +1,12 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """A projection of a few tokens, fused with what comes before and after it.
 
     y = norm(x) · Wᵀ + b        x [T, inputs]; W is up to three weights [outputs, inputs]
     out = y,  out += y,  or  out = silu(y_gate) · y_up
 
-The grid is (blocks of tokens, blocks of rows of W). A program holds one pointer for each of its rows, so
-the weights are stacked (q, k, v) or interleaved (gate, up) without a copy. It walks the whole of its rows
-and owns its outputs, so there are no atomics and no second pass.
+A program takes a block of rows of W and a block of tokens; programs with the same rows are adjacent, so
+they meet in the L2 cache. It holds one pointer for each row, which stacks (q, k, v) or interleaves
+(gate, up) without a copy. It walks its rows to the end and owns its outputs: no atomics, no second pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -93,9 +94,11 @@ def _project(
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
     DOT: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    token_blocks = tl.cdiv(tokens, TOKENS)
+    block = tl.program_id(0) // token_blocks
+    token = tl.program_id(0) % token_blocks * TOKENS + tl.arange(0, TOKENS)
     # Rows past the end repeat the last one, which spares the weights a mask.
-    row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), N0 + N1 + N2 - 1)
+    row = tl.minimum(block * ROWS + tl.arange(0, ROWS), N0 + N1 + N2 - 1)
     if FINISH == "gate":
         part, local = row % 2, row // 2
     else:
@@ -121,7 +124,7 @@ def _project(
         y = silu(gate) * up
 
     OUTPUTS: tl.constexpr = N0 if FINISH == "gate" else N0 + N1 + N2
-    output = tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    output = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     out += token[:, None] * OUTPUTS + output
     inside = (token[:, None] < tokens) & (output < OUTPUTS)
     if FINISH == "add":
@@ -146,7 +149,7 @@ def bind_projection(
     weights, biases = zip(*linears, *[absent] * (MAX_WEIGHTS - len(linears)), strict=True)
     sizes = [len(weight) if i < len(linears) else 0 for i, weight in enumerate(weights)]
     return partial(
-        _project[triton.cdiv(tokens, tile.tokens), triton.cdiv(sum(sizes), tile.rows)],
+        _project[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(sum(sizes), tile.rows),)],
         *(x, *(norm or (None, 0.0)), *weights, *biases, out, tokens),
         *(inputs, *sizes, finish.value, tile.tokens, tile.rows, tile.inputs, tile.stages),
         *(on_tensor_cores, alignment(inputs, *weights)),

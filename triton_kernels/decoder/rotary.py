@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """The q/k norm, RoPE and the KV write.
 
     (low, high) = norm(head), split in halves

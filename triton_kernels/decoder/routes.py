@@ -80,9 +80,8 @@ def candidates(projection: Projection) -> list[Route]:
     tokens, size = triton.next_power_of_2(len(projection.x)), projection.dtype.itemsize
     routes: list[Route] = []
     if tokens <= _MATVEC_TOKENS:
-        routes += [
-            Tile(tokens, 8, 2048 // size, stages=stages) for stages in (1, 3)
-        ]  # 16 bytes of each row for each of 128 threads
+        # 128 threads take 16 bytes each of 8 rows: ahead of use through shared memory, or straight.
+        routes += [Tile(tokens, 8, 128 * 16 // size, stages=stages) for stages in (3, 1)]
     if size == 2:  # without TF32, float32 has no use for tensor cores
         tokens = min(max(tokens, DOT_TOKENS), 64)
         for rows, inputs in ((32, 256 if tokens == DOT_TOKENS else 128), (64, 128)):
@@ -94,6 +93,7 @@ def candidates(projection: Projection) -> list[Route]:
 _fastest: dict[tuple[object, ...], Route] = {}
 
 
+@torch.inference_mode()
 def fastest(projection: Projection) -> Route:
     """Times the candidates on the GPU, once for each shape, without touching the bound activations."""
     x, out = projection.x, projection.out

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -12,11 +12,14 @@ _LAUNCHES = 8
 def time_cold(launch: Callable[[], object], device: torch.device, replays: int = 5) -> float:
     """The median microseconds that `launch` adds to a graph in which the cache is flushed before it."""
     # Flushing by reading leaves no dirty lines whose write-back the launch would pay for.
-    ballast = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
+    # Summing short rows into `out` allocates nothing, so the graphs reserve no memory of their own.
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    ballast = torch.zeros(2 * cache_bytes // 4096, 1024, dtype=torch.float32, device=device)
+    flush = partial(torch.sum, ballast, 1, out=ballast.new_empty(len(ballast)))
     stream = _side_stream(device)
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
-        graphs = [_capture(calls) for calls in ([ballast.sum], [ballast.sum, launch])]
+        graphs = [_capture([flush]), _capture([flush, launch])]
         marks = [[torch.cuda.Event(enable_timing=True) for _ in range(3)] for _ in range(replays)]
         for graph in graphs:  # uploads the graphs, and lets the host get ahead of the device
             graph.replay()

@@ -1,0 +1,113 @@
+"""The decoder's kernels at 7B shapes, compiled for the GPUs that they are meant for."""
+
+import re
+
+import pytest
+import torch
+from compile_kernels import ARCHITECTURES, compiled
+
+pytest.importorskip("triton")
+
+from contrafuse.bench.kernel_cases import LLAVA, QWEN
+from contrafuse.triton_kernels.decoder.attention import bind_attention
+from contrafuse.triton_kernels.decoder.pointwise import bind_activate
+from contrafuse.triton_kernels.decoder.projection import Finish
+from contrafuse.triton_kernels.decoder.rotary import Cache, bind_rotate
+from contrafuse.triton_kernels.decoder.routes import Projection, candidates
+
+SM_86_SHARED_BYTES = 99 * 1024
+
+
+def projection(kind, tokens, shape, dtype):
+    stream, norm = torch.empty(tokens, shape.hidden), (torch.empty(shape.hidden, dtype=dtype), 1e-6)
+    if kind in ("output", "down"):
+        x = torch.empty(tokens, shape.inner if kind == "down" else shape.hidden, dtype=dtype)
+        return Projection(x, None, ((x.new_empty(shape.hidden, x.shape[1]), None),), Finish.ADD, stream)
+    kv = shape.kv_heads * shape.head_dim
+    sizes, finish, out = {
+        "qkv": ((shape.hidden, kv, kv), Finish.STORE, norm[0].new_empty(tokens, shape.hidden + 2 * kv)),
+        "gate": ((shape.inner, shape.inner), Finish.GATE, norm[0].new_empty(tokens, shape.inner)),
+        "head": ((shape.vocabulary,), Finish.STORE, torch.empty(tokens, shape.vocabulary)),
+    }[kind]
+    linears = tuple((norm[0].new_empty(size, shape.hidden), None) for size in sizes)
+    return Projection(stream, norm, linears, finish, out)
+
+
+def launch_projection(*arguments):
+    bound = projection(*arguments)
+    for tile in candidates(bound)[:-1]:
+        for launch in bound.bind(tile):
+            launch()
+
+
+def launch_attention(tokens, shape, dtype, listed=False):
+    pool = torch.empty(shape.kv_heads, 9001, shape.head_dim, dtype=dtype)
+    rows, angles = torch.empty(tokens, dtype=torch.int32), torch.empty(tokens, shape.head_dim // 2)
+    cache = Cache(pool, pool, rows.new_empty(5, 777), rows, rows)
+    qkv = pool.new_empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    out = pool.new_empty(tokens, shape.heads * shape.head_dim)
+    norm = (pool.new_empty(shape.head_dim), 1e-6) if shape.qk_norm else None
+    bind_rotate(qkv, angles, angles, norm, norm, cache)()
+    for launch in bind_attention(qkv, cache, 0.1, out, rows if listed else None):
+        launch()
+
+
+def covering():
+    """Every tile, every finish and every dtype at least once. Runs in a process of its own."""
+    torch.set_default_device("meta")  # no memory, and every tensor counts as aligned
+    for kind, tokens, shape, dtype in [
+        ("gate", 1, LLAVA, torch.bfloat16),
+        ("down", 2, LLAVA, torch.float16),
+        ("qkv", 3, QWEN, torch.bfloat16),
+        ("head", 32, QWEN, torch.bfloat16),
+        ("gate", 128, QWEN, torch.float16),
+        ("qkv", 4, LLAVA, torch.float32),
+    ]:
+        launch_projection(kind, tokens, shape, dtype)
+    launch_attention(1, LLAVA, torch.bfloat16)
+    launch_attention(128, QWEN, torch.float16, listed=True)
+    launch_attention(2, QWEN, torch.float32)
+    bind_activate(*torch.empty(2, 600, LLAVA.inner, dtype=torch.bfloat16))()
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def kernels(request):
+    return [kernel for kernel in compiled(covering) if kernel.architecture == request.param]
+
+
+def test_nothing_spills_or_outgrows_shared_memory(kernels):
+    names = {"_project", "_normalize", "_activate", "_rotate", "_attend", "_combine"}
+    assert {kernel.name for kernel in kernels} == names
+    for kernel in kernels:
+        assert kernel.spilled == 0, kernel
+        assert kernel.shared <= SM_86_SHARED_BYTES, kernel
+
+
+def test_streams_are_read_128_bits_at_a_time(kernels):
+    for kernel in kernels:
+        wide, narrow = kernel.load_widths.count(128), {width for width in kernel.load_widths if width != 128}
+        if kernel.name == "_project":  # only the residual, in the epilogue, may come a float at a time
+            assert wide >= 8 and narrow <= {32, 64}, kernel
+        elif kernel.name == "_attend":  # only the table and the token lists are narrow
+            assert wide >= 8 and narrow == {32}, kernel
+        else:
+            assert wide >= 2 and narrow <= {32}, kernel
+
+
+def test_rotated_heads_are_written_128_bits_at_a_time(kernels):
+    for kernel in kernels:
+        if kernel.name == "_rotate":
+            assert set(re.findall(r"st\.global\S*", kernel.ptx)) == {"st.global.v4.b32"}
+
+
+def test_there_is_no_atomic_and_no_tf32(kernels):
+    for kernel in kernels:
+        assert not re.search(r"\b(atom|red)\.|\.tf32", kernel.ptx), kernel
+
+
+def test_the_matvec_loop_shuffles_nothing(kernels):
+    matvecs = [kernel for kernel in kernels if kernel.name == "_project" and "mma" not in kernel.ptx]
+    assert len(matvecs) == 8
+    for kernel in matvecs:
+        # After the loop, at most 4 tokens × (8 rows + the norm) meet in 5 steps in a warp and 2 across warps.
+        assert kernel.ptx.count("shfl.sync") <= 4 * 9 * 7, kernel
