@@ -1,10 +1,17 @@
 """The `contrafuse-bench` command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
-from contrafuse.bench.latency.command import latency
+from contrafuse.bench.latency.command import kernels, latency, throughput
+from contrafuse.bench.quality.commands import chair, mme, pope, tone
 from contrafuse.cli.console import application, launch
 
 app = application("Measure contrafuse's speed, and what its methods do to the answers.")
 app.command()(latency)
+app.command()(throughput)
+app.command()(kernels)
+app.command()(pope)
+app.command()(chair)
+app.command()(mme)
+app.command()(tone)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
+from typing import Any
 
 from contrafuse.bench.latency.settings import Settings
 from contrafuse.cli import flags
@@ -11,7 +12,8 @@ from contrafuse.methods import HTDC, GatedTPCD, Plain
 from contrafuse.methods.registry import METHODS, AnyMethod
 from contrafuse.runtime.reply import Step
 
-_NEVER = 1000.0  # hesitation is at most 2 + spike_weight
+_NEVER: dict[str, Any] = {"trigger": "hesitation", "trigger_center": 1e3}  # far above any hesitation
+_PRESETS = {"htdc-never": _NEVER, "htdc-riding": {"ride_along": True}}
 _ATTEMPTS = 12
 
 Answer = Callable[[HTDC], Sequence[Step]]
@@ -25,14 +27,18 @@ class Case:
     """The label of the case whose peers it is compared with. None if the baseline lacks the method."""
 
 
-def parse(settings: Settings) -> dict[str, AnyMethod]:
+def has_baseline(method: AnyMethod) -> bool:
+    return type(method) in METHODS.values() and not isinstance(method, GatedTPCD)
+
+
+def parse(names: Sequence[str], parameters: Sequence[str]) -> dict[str, AnyMethod]:
     """Each method by name. A parameter goes to every method that has it."""
-    methods, unused = {}, set(settings.parameters)
-    for name in settings.methods:
-        base = "htdc" if name in ("htdc-never", "htdc-riding") else name
+    methods, unused = {}, set(parameters)
+    for name in names:
+        base = "htdc" if name in _PRESETS else name
         known = {field.name for field in fields(flags.parse_method(base))}
-        own = [pair for pair in settings.parameters if _key(pair) in known]
-        methods[name] = flags.parse_method(base, own)
+        own = [pair for pair in parameters if _key(pair) in known]
+        methods[name] = replace(flags.parse_method(base, own), **_PRESETS.get(name, {}))
         unused -= set(own)
     if unused:
         raise InputError(f"--set {min(unused)}: none of {', '.join(methods)} has such a parameter")
@@ -51,7 +57,7 @@ def expand(methods: dict[str, AnyMethod], settings: Settings, answer: Answer) ->
         elif isinstance(method, HTDC):
             cases += _htdc_cases(name, method, settings.trigger_rates, tune)
         else:
-            cases.append(Case(name, method, name if type(method) in METHODS.values() else None))
+            cases.append(Case(name, method, name if has_baseline(method) else None))
     return list({case.label: case for case in cases}.values())
 
 
@@ -63,15 +69,14 @@ def _htdc_cases(
         if rate is None:
             return Case(label, method, label)
         if rate == 0:
-            return Case(
-                "htdc-never", replace(method, trigger="hesitation", trigger_center=_NEVER), "htdc-never"
-            )
+            return Case("htdc-never", replace(method, **_NEVER), "htdc-never")
         return Case(f"{label} {rate:g}%", tune(method, rate), f"{label} {rate:g}%")
 
     rates = rates if method.trigger == "hesitation" else ()
     if name == "htdc-never":
         return [at(0)]
     if name == "htdc-riding":
+        method = replace(method, ride_along=False)  # the lazy twin sets the threshold, and has the peers
         lazy = at(next((rate for rate in rates if rate), None))
         assert isinstance(lazy.method, HTDC)
         riding = replace(lazy.method, ride_along=True)
@@ -85,7 +90,7 @@ def tuned(method: HTDC, rate: float, answer: Answer) -> HTDC:
     A trigger can change a token and so all later steps, which is why one quantile does not settle it.
     """
     method = replace(method, min_weight=0.5)  # then a step triggers just where it exceeds the centre
-    steps = answer(replace(method, trigger_center=_NEVER))
+    steps = answer(replace(method, **_NEVER))
     wanted = max(round(rate * len(steps)), 1)
     misses: dict[float, int] = {}
     for _ in range(_ATTEMPTS):

@@ -1,11 +1,11 @@
-"""`contrafuse-bench latency`: its options."""
+"""The options of `contrafuse-bench latency`, `throughput` and `kernels`."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from contrafuse.bench.latency.instructions import restrict_torch
 from contrafuse.bench.latency.settings import (
@@ -19,6 +19,7 @@ from contrafuse.bench.latency.settings import (
     Interface,
     Settings,
     ShapeName,
+    public_name,
 )
 from contrafuse.bench.output import reserve, write_json
 from contrafuse.cli import flags
@@ -27,6 +28,9 @@ from contrafuse.errors import InputError
 
 _SHAPE_RATES = (0.0, 5.3, 20.0)
 Listed = list[str] | None
+Parameters = Annotated[Listed, Option("--set", metavar="KEY=VALUE", help="For each method that has it.")]
+Rounds = Annotated[int, Option(min=1, help="Timed turns for each entrant, after a warm-up.")]
+Output = Annotated[Path, Option("--output", "-o", help="Where to write the figures as JSON.")]
 
 
 def listing(name: str, text: str) -> Any:
@@ -47,9 +51,7 @@ def latency(
     methods: Annotated[
         Listed, listing("--method", f"Default: {', '.join(METHODS)}. Also any other name, or module:Name.")
     ] = None,
-    parameters: Annotated[
-        Listed, Option("--set", metavar="KEY=VALUE", help="A parameter, for each method that has it.")
-    ] = None,
+    parameters: Parameters = None,
     trigger_rates: Annotated[
         Listed, listing("--trigger-rate", "Percentages to set HTDC's threshold for. With --shape: 0,5.3,20.")
     ] = None,
@@ -81,19 +83,17 @@ def latency(
         InstructionSet | None,
         Option(help="Of the native ops. avx2 also limits torch, and defaults to float32."),
     ] = None,
-    rounds: Annotated[int, Option(min=1, help="Timed turns for each entrant, after a warm-up.")] = 3,
+    rounds: Rounds = 3,
     warm: Annotated[bool, Option("--warm", help="Also time a repeated request, with warm caches.")] = False,
     memory: Annotated[bool, Option(help="Measure each entrant's peak in a process of its own.")] = True,
-    output: Annotated[Path, Option("--output", "-o", help="The JSON. The plot goes beside it.")] = Path(
-        "latency.json"
-    ),
+    output: Output = Path("latency.json"),
     revision: flags.Revision = None,
     processor: flags.Processor = None,
     dtype: flags.Dtype = None,
     device: flags.Device = None,
     trust_remote_code: flags.TrustRemoteCode = False,
 ) -> None:
-    """Time the engine beside transformers and llama.cpp, in turns and on equal work."""
+    """Time the engine beside transformers and llama.cpp, in turns. A plot goes beside the JSON."""
     decoding = Decoding(temperature, top_k, top_p, repetition_penalty)
     count = len(images or [None]) if image_count is None else image_count
     rivals = split(peers) or (*SAMPLING_PEERS, *(["batched"] if decoding == GREEDY else []))
@@ -149,3 +149,54 @@ def _percentage(text: str) -> float:
     except ValueError:
         pass
     raise InputError(f"--trigger-rate: {text!r} is not a percentage from 0 to 100")
+
+
+def throughput(
+    requests: Annotated[Path, Argument(help="JSON lines, a JSON array or CSV, as for contrafuse run.")],
+    images: Annotated[Path | None, Option(help="The images' folder. Default: that of the file.")] = None,
+    methods: Annotated[Listed, listing("--method", "Default: tpcd, vcd.")] = None,
+    parameters: Parameters = None,
+    prompt_template: Annotated[str, Option(help="{prompt} stands for a row's question.")] = "{prompt}",
+    max_new_tokens: flags.MaxNewTokens = 16,
+    baseline_rows: Annotated[int, Option(min=1, help="Time the baseline on this many, evenly spaced.")] = 32,
+    rounds: Rounds = 1,
+    output: Output = Path("throughput.json"),
+    model: flags.Model = flags.DEFAULT_MODEL,
+    revision: flags.Revision = None,
+    processor: flags.Processor = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = None,
+    backend: flags.BackendFlag = "auto",
+    trust_remote_code: flags.TrustRemoteCode = False,
+) -> None:
+    """Time a request file, in its order and shuffled, against the baseline loop."""
+    reserve(output)
+    with busy("Reading the requests"):
+        from contrafuse.bench.latency.cases import parse
+        from contrafuse.bench.latency.throughput import Plan, measure, read
+
+        chosen = parse(split(methods) or ("tpcd", "vcd"), parameters or ()).values()
+        files = [read(requests, images or requests.parent, method, prompt_template) for method in chosen]
+        work = prompt_template, flags.keywords(processor), max_new_tokens, baseline_rows, rounds
+    source = {"revision": revision, "trust_remote_code": trust_remote_code}
+    engine = flags.load_engine(model, dtype=dtype, device=device, backend=backend, **source)
+    report = measure(engine, files, Plan(public_name(model), requests.name, *work))
+    print(report)
+    write_json(output, report)
+
+
+def kernels(
+    ops: Annotated[
+        Listed, listing("--op", "norm_project, attend, project_add, norm_gate, step. Default: all.")
+    ] = None,
+    tiny: Annotated[bool, Option("--tiny", help="Rehearse on sizes whose figures mean nothing.")] = False,
+    output: Output = Path("kernels.json"),
+    device: flags.Device = None,
+) -> None:
+    """Time each fused op beside its torch definition, eager and compiled."""
+    reserve(output)
+    from contrafuse.bench.latency.kernel_report import measure
+
+    report = measure(device, split(ops), tiny)
+    print(report)
+    write_json(output, report)

@@ -23,7 +23,7 @@ from contrafuse.engine import Engine
 from contrafuse.methods import Plain
 from contrafuse.methods.plan import Method
 from contrafuse.methods.registry import AnyMethod
-from contrafuse.runtime.reply import Reply
+from contrafuse.runtime.reply import Reply, Step
 
 
 def takes_part(entrant: Entrant, case: Case) -> bool:
@@ -64,8 +64,8 @@ def engine_run(workload: Workload, engine: Engine, entrant: Entrant, method: Any
         engine.clear_cache()
         if entrant.warm:
             ask()
-        emitted: list[float] = []
-        watch = {"on_step": lambda _: emitted.append(time.perf_counter())} if entrant.requests > 1 else {}
+        emitted: list[Step] = []
+        watch = {"on_step": emitted.append} if entrant.requests > 1 else {}
         began = now(workload.model)
         replies = ask(**watch)
         total = now(workload.model) - began
@@ -73,8 +73,10 @@ def engine_run(workload: Workload, engine: Engine, entrant: Entrant, method: Any
         # The last request starts last, so its steps hold no other's first prefill.
         last, timings = replies[-1], replies[-1].stats.timings
         span, width = timings.total - timings.first_token, float(entrant.requests)
-        if emitted and span:  # counted, since requests that do not fit at once run in waves
-            width = min(width, sum(at > emitted[-1] - span for at in emitted) / len(timings.steps))
+        if emitted and timings.steps and not last.gate:
+            # Counted, since requests that do not fit at once run in waves.
+            started = next(at for at, step in enumerate(emitted) if step is last.steps[0])
+            width = (len(emitted) - 1 - started) / len(timings.steps)
         rate = fmean(reply.stats.trigger_rate for reply in replies)
         return Sample(last.token_ids, timings.steps, total, span, last.stats.forward_passes, rate, width)
 

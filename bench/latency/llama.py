@@ -3,8 +3,10 @@
 It gets no vision tower, so only its decoding is timed, after a prompt of as many text tokens.
 """
 
+import re
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
@@ -40,16 +42,13 @@ def best_run(workload: Workload, resources: ExitStack) -> tuple[Run, str]:
             trials[setup] = min(median(decoder.decode(_TRIAL_TOKENS).steps) for _ in range(_TRIALS))
     flash, cache = min(trials, key=trials.__getitem__)
     best = resources.enter_context(closing(_Decoder(path, prompt_tokens, new_tokens, flash, cache)))
-    described = (
-        f"decoding only; flash attention {'on' if flash else 'off'} and {cache} KV, the best of {len(trials)}"
-    )
-    return lambda: best.decode(
-        new_tokens
-    ), f"{described}; {llama_cpp.llama_print_system_info().decode().strip(' |')}"
+    chosen = f"flash attention {'on' if flash else 'off'} and {cache} KV, the best of {len(trials)} settings"
+    build = " ".join(re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode()))
+    return partial(best.decode, new_tokens), f"decoding only; {chosen}; built with {build}"
 
 
 def write_gguf(model: Any, path: Path) -> None:
-    """The decoder's own tensors. RoPE's layout is not converted, which changes the tokens but not the work."""
+    """The decoder's own tensors. RoPE's layout is not converted: that changes the tokens, not the work."""
     if isinstance(reason := fused_decoder(model), str):
         raise InputError(f"the peer 'llama' takes only models of the fused decoder, and {reason}")
     text, head = model.get_decoder(), model.get_output_embeddings().weight

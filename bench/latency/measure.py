@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 
 import torch
 
@@ -44,7 +43,7 @@ def measure(settings: Settings) -> Report:
     # By now this process has let go of the model, so the device need not hold two.
     torch.compiler.reset()
     memory.release(device)
-    peaks = {}
+    peaks: dict[tuple[str, str], int] = {}
     for entrant in settings.entrants():
         own = [case for case in timed if entrants.takes_part(entrant, case)]
         if own and entrant.kind != "llama" and not entrant.warm:
@@ -56,7 +55,7 @@ def measure(settings: Settings) -> Report:
 
 
 def _time(settings: Settings, resources: ExitStack) -> tuple[Report, list[Case], torch.device]:
-    methods, starters = cases.parse(settings), settings.entrants()
+    methods, starters = cases.parse(settings.methods, settings.parameters), settings.entrants()
     with busy(f"Loading {settings.model or settings.shape}"):
         began = time.perf_counter()
         workload = load(settings)
@@ -82,10 +81,9 @@ def _time(settings: Settings, resources: ExitStack) -> tuple[Report, list[Case],
             return entrants.engine_run(workload, engines[entrant.name], entrant, case.method)
         if entrant.kind != "llama":
             return entrants.peer_run(workload, entrant, case.method)
-        run: Run
-        run, setups[entrant.name] = import_module("contrafuse.bench.latency.llama").best_run(
-            workload, resources
-        )
+        from contrafuse.bench.latency.llama import best_run  # an optional extra
+
+        run, setups[entrant.name] = best_run(workload, resources)
         return run
 
     with busy("Preparing the requests"):

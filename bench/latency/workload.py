@@ -18,6 +18,7 @@ from contrafuse.bench.baseline.loop import Inputs
 from contrafuse.bench.baseline.prompts import Messages, Prompt, deferred_inputs
 from contrafuse.bench.latency.settings import Settings
 from contrafuse.bench.latency.shapes import random_model
+from contrafuse.bench.machine import device_named
 from contrafuse.cli import flags
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
@@ -128,7 +129,7 @@ class Synthetic(Workload):
 
     def __init__(self, settings: Settings) -> None:
         assert settings.shape
-        device = _device(settings.device)
+        device = device_named(settings.device)
         slow = device.type == "cpu" and not cpu_has_bfloat16()
         dtype = settings.dtype or ("float32" if slow else "bfloat16")
         if dtype not in ("float32", "bfloat16", "float16"):
@@ -214,10 +215,3 @@ def _stamped(image: Image, number: int) -> Image:
 def _numbered(query: str, request: int) -> str:
     """Without images, only the first words can keep the requests of a batch from sharing their prompt."""
     return " ".join([*f"{request:03}"[::-1], query])
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,180 @@
+"""A whole request file through the engine, as `contrafuse run` takes it, against the baseline loop."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from contrafuse.bench import baseline
+from contrafuse.bench.baseline.loop import now
+from contrafuse.bench.latency.cases import has_baseline
+from contrafuse.bench.machine import Machine
+from contrafuse.bench.output import cell, table
+from contrafuse.cli.flags import decoding
+from contrafuse.datasets.requests import Item, Requests
+from contrafuse.datasets.results import read_results
+from contrafuse.datasets.running import run
+from contrafuse.engine import Engine, Task
+from contrafuse.errors import InputError
+from contrafuse.methods.registry import AnyMethod, describe, resolve
+from contrafuse.prompts.images import load_image
+
+LOOP = "baseline loop"
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    requests: str
+    """The file's name."""
+    prompt_template: str
+    processor: Mapping[str, Any]
+    max_new_tokens: int
+    baseline_rows: int
+    """The baseline takes as long for one row whatever came before, so an evenly spaced sample will do."""
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    entrant: str
+    rows: int
+    seconds: float
+    rows_per_s: float
+    tokens_per_row: float
+    vision_passes: int | None
+    speedup: float | None
+    same_answers: float | None
+    """The share of the baseline's rows on which the tokens are the same. Below float32, near ties differ."""
+
+
+@dataclass(frozen=True)
+class Report:
+    machine: Machine
+    settings: Plan
+    dtype: str
+    backend: str
+    runner: str
+    methods: list[dict[str, Any]]
+    rows: list[Row]
+
+    def __str__(self) -> str:
+        plan = self.settings
+        title = (
+            f"{plan.requests} on {plan.model}; {self.dtype}; {self.backend} backend, {self.runner} runner\n"
+            f"{self.machine}\nAt most {plan.max_new_tokens} new tokens, from empty caches; reading and "
+            f"preprocessing the images is timed for all. The baseline's rows are evenly spaced."
+        )
+        header = ["method", "entrant", "rows", "seconds", "rows/s", "tokens a row", "vision passes"]
+        cells = (
+            [
+                *(row.method, row.entrant, str(row.rows)),
+                *(cell(figure, ".2f") for figure in (row.seconds, row.rows_per_s, row.tokens_per_row)),
+                *(cell(row.vision_passes, ".0f"), cell(row.speedup, ".2f"), cell(row.same_answers, ".0%")),
+            ]
+            for row in self.rows
+        )
+        return table(title, [*header, "times as fast", "same answers"], cells)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    seconds: float
+    answers: dict[int, list[int]]
+    """By the row's place in the file."""
+    vision_passes: int | None = None
+
+
+def read(path: Path, images: Path, method: AnyMethod, template: str) -> list[Task]:
+    if not has_baseline(method):
+        raise InputError(f"the baseline loop has no {method.name}; time it with contrafuse-bench latency")
+    tasks = []
+    for item in Requests(images, method, template=template).items(path):
+        if isinstance(item.task, InputError):
+            raise InputError(f"{path}, line {item.line}: {item.task}")
+        if item.task.candidates is not None:
+            raise InputError(f"{path}, line {item.line}: only generation is timed; remove the candidates")
+        tasks.append(item.task)
+    if not tasks:
+        raise InputError(f"{path} has no rows")
+    return tasks
+
+
+def spaced(rows: int, wanted: int) -> list[int]:
+    """The middles of `wanted` equal stretches."""
+    wanted = min(wanted, rows)
+    return [(2 * at + 1) * rows // (2 * wanted) for at in range(wanted)]
+
+
+def measure(engine: Engine, files: Sequence[Sequence[Task]], plan: Plan) -> Report:
+    """`files` holds the file's tasks once for each method."""
+    rows = [row for tasks in files for row in _compare(engine, tasks, plan)]
+    methods = [describe(resolve(tasks[0].method)) for tasks in files]
+    dtype = str(engine.model.dtype).removeprefix("torch.")
+    return Report(Machine.of(engine.model.device), plan, dtype, engine.backend, engine.runner, methods, rows)
+
+
+def _compare(engine: Engine, tasks: Sequence[Task], plan: Plan) -> list[Row]:
+    places = list(range(len(tasks)))
+    turns = {
+        "contrafuse, file order": (_through_engine, places),
+        LOOP: (_through_loop, spaced(len(tasks), plan.baseline_rows)),
+        "contrafuse, shuffled": (_through_engine, random.Random(0).sample(places, len(places))),
+    }
+    for warm_up in (_through_engine, _through_loop):
+        warm_up(engine, {0: tasks[0]}, plan)
+    passes: dict[str, list[_Pass]] = {name: [] for name in turns}
+    for _ in range(plan.rounds):
+        for name, (answer, order) in turns.items():
+            passes[name].append(answer(engine, {at: tasks[at] for at in order}, plan))
+
+    seconds = {name: median(one.seconds for one in own) for name, own in passes.items()}
+    expected, rows = passes[LOOP][-1].answers, []
+    for name in sorted(turns, key=LOOP.__eq__):
+        last = passes[name][-1]
+        rate, tokens = len(last.answers) / seconds[name], fmean(map(len, last.answers.values()))
+        same = fmean(last.answers[at] == expected[at] for at in expected)
+        against = (None, None) if name == LOOP else (rate * seconds[LOOP] / len(expected), same)
+        figures = len(last.answers), seconds[name], rate, tokens, last.vision_passes
+        rows.append(Row(resolve(tasks[0].method).name, name, *figures, *against))
+    return rows
+
+
+def _through_engine(engine: Engine, tasks: Mapping[int, Task], plan: Plan) -> _Pass:
+    options = decoding(plan.max_new_tokens, 0) | {
+        "repetition_penalty": 1.0,
+        "processor_kwargs": plan.processor,
+    }
+    items = [Item({"row": at}, task) for at, task in tasks.items()]
+    engine.clear_cache()
+    with TemporaryDirectory() as folder:
+        output, began = Path(folder, "answers.jsonl"), now(engine.model)
+        summary = run(engine, items, {}, output, options=options, label=None)
+        seconds = now(engine.model) - began
+        if summary.errors:
+            raise InputError(f"{summary.errors} rows failed; the first: {summary.first_error}")
+        results = {saved.fields["row"]: saved.result for saved in read_results(output)}
+    answers = {at: result["token_ids"] for at, result in results.items()}
+    return _Pass(seconds, answers, sum(result["vision_passes"] for result in results.values()))
+
+
+def _through_loop(engine: Engine, tasks: Mapping[int, Task], plan: Plan) -> _Pass:
+    def opened(part: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**part, "image": load_image(part["image"])} if part["type"] == "image" else part
+
+    model, answers, began = engine.model, {}, now(engine.model)
+    for at, task in tasks.items():
+        messages = [{**turn, "content": list(map(opened, turn["content"]))} for turn in task.messages]
+        answers[at] = baseline.generate(
+            model,
+            engine.processor,
+            messages,
+            task.method,
+            plan.max_new_tokens,
+            processor_kwargs=plan.processor,
+        ).token_ids
+    return _Pass(now(model) - began, answers)

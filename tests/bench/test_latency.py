@@ -1,0 +1,283 @@
+"""The benchmark's logic. No test here asserts anything about a time that was measured."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+import zoo
+from PIL import Image
+from transformers import AutoModelForImageTextToText
+from typer.testing import CliRunner
+
+import contrafuse as cf
+from contrafuse.bench.cli import app
+from contrafuse.bench.latency import bandwidth, cases, entrants, memory, shapes, throughput, workload
+from contrafuse.bench.latency.figures import FASTEST, OWN_PLAIN, Row, compare
+from contrafuse.bench.latency.instructions import restricted
+from contrafuse.bench.latency.measure import measure
+from contrafuse.bench.latency.sample import Sample
+from contrafuse.bench.latency.settings import Decoding, Entrant, Settings
+from contrafuse.bench.output import table
+
+TINY = Settings(shape="tiny", dtype="float32", device="cpu", new_tokens=6, rounds=1)
+ENGINE = Entrant("contrafuse", "engine")
+PENALISED = Decoding(temperature=0.9, top_p=0.8, repetition_penalty=1.3)
+
+
+@dataclass(frozen=True)
+class Rude(cf.Method):
+    def plan(self, context):
+        return cf.Plan((cf.Contrast(cf.Variant("rude", query="{query} Hurry up."), 1.0),))
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return workload.load(TINY)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("private") / "small-llava"
+    for part in zoo.load("llava"):
+        part.save_pretrained(path)
+    return path
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False).stdout
+
+
+def answer(work, entrant, method):
+    if entrant.kind == "engine":
+        return entrants.engine_run(work, entrants.wrap(work, entrant), entrant, method)()
+    return entrants.peer_run(work, entrant, method)()
+
+
+@pytest.mark.parametrize(
+    ("shape", "published"),
+    [("llava-1.5-7b", 7_063_427_072), ("qwen3-vl-8b", 8_767_123_696), ("qwen3-vl-2b", 2_127_532_032)],
+)
+def test_a_shape_has_as_many_parameters_as_its_checkpoint(shape, published):
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(shapes.CONFIGS[shape]())
+    assert model.num_parameters() == published
+
+
+def test_a_qwen_shape_has_its_buffers_and_decodes_like_transformers(monkeypatch):
+    config = shapes._qwen3_vl(shapes._stack(3, 16, 16, 8), shapes._qwen3_tower(1, 64, 16, [0]), tied=True)
+    monkeypatch.setitem(shapes.CONFIGS, "qwen3-vl-2b", lambda: config)
+    monkeypatch.setattr(workload, "_QWEN_GRID", (1, 4, 4))
+    work = workload.load(replace(TINY, shape="qwen3-vl-2b", image_count=2, new_tokens=3))
+    usual = AutoModelForImageTextToText.from_config(config)
+    torch.testing.assert_close(dict(work.model.named_buffers()), dict(usual.named_buffers()))
+    assert work.model.num_parameters() == usual.num_parameters()
+    ours, theirs = (answer(work, e, cf.Plain()) for e in (ENGINE, Entrant("peer", "generate")))
+    assert ours.token_ids == theirs.token_ids
+
+
+@pytest.mark.parametrize("method", [cf.Plain(), cf.TPCD(), cf.VCD(), cf.ICD(), cf.Blur(), cf.PAI()], ids=repr)
+def test_entrants_do_equal_work_on_a_shape(tiny, method):
+    kinds = ["loop", "batched"] if method.name != "plain" else ["generate"]
+    ours = answer(tiny, ENGINE, method)
+    assert len(set(ours.token_ids)) > 1
+    for kind in kinds:
+        theirs = answer(tiny, Entrant(kind, kind), method)
+        assert theirs.token_ids == ours.token_ids
+        assert len(theirs.steps) == len(ours.steps) == TINY.new_tokens - 1
+
+
+@pytest.mark.parametrize("interface", ["generate", "chat"])
+def test_entrants_do_equal_work_with_a_processor(folder, interface):
+    settings = replace(TINY, shape=None, model=str(folder), interface=interface, image_count=2)
+    work = workload.load(replace(settings, prompt_tokens=200))
+    assert work.prompt_tokens == pytest.approx(200, abs=4)
+    for method, kind in [(cf.Plain(), "generate"), (cf.TPCD(), "loop"), (cf.Blur(), "loop")]:
+        assert answer(work, ENGINE, method).token_ids == answer(work, Entrant(kind, kind), method).token_ids
+    replies = entrants.asker(
+        work, cf.Engine(work.model, work.processor), replace(ENGINE, requests=3), cf.Plain()
+    )()
+    assert [reply.stats.vision_passes for reply in replies] == [1, 1, 1]
+
+
+def test_entrants_sample_alike(tiny):
+    samples = [answer(tiny, Entrant(k, k, PENALISED), cf.Plain()) for k in ("engine", "generate", "loop")]
+    assert samples[0].token_ids == samples[1].token_ids == samples[2].token_ids
+    assert samples[0].token_ids != answer(tiny, ENGINE, cf.Plain()).token_ids
+
+
+@pytest.mark.parametrize(("warm", "passes"), [(False, [1, 1]), (True, [1, 0, 1, 0])])
+def test_only_a_warm_run_finds_its_image_cached(tiny, monkeypatch, warm, passes):
+    engine, seen = cf.Engine(tiny.model), []
+    generate = engine.generate
+    monkeypatch.setattr(engine, "generate", lambda **given: seen.append(generate(**given)) or seen[-1])
+    run = entrants.engine_run(tiny, engine, replace(ENGINE, warm=warm), cf.TPCD())
+    run()
+    run()
+    assert [output.replies[0].stats.vision_passes for output in seen] == passes
+
+
+@pytest.mark.parametrize(("max_batch", "width"), [(4, 4), (1, 1)])
+def test_a_batch_is_credited_only_with_the_requests_that_ran_together(tiny, max_batch, width):
+    engine = cf.Engine(tiny.model, max_batch=max_batch)
+    sample = entrants.engine_run(tiny, engine, replace(ENGINE, requests=4), cf.TPCD())()
+    assert sample.width == width
+
+
+def test_thresholds_give_the_trigger_rates_asked_for():
+    methods = ("htdc", "htdc-riding", "tpcd-gated")
+    report = measure(replace(TINY, new_tokens=40, methods=methods, trigger_rates=(0, 5.3, 20), peers=()))
+    assert {row.method: row.trigger_rate for row in report.rows} == {
+        "htdc-never": 0,
+        "htdc 5.3%": 0.05,
+        "htdc 20%": 0.2,
+        "htdc-riding 5.3%": 0.05,
+        "plain": 0,
+        "tpcd-gated": 0,
+    }
+    passes = {row.method: row.passes_per_token for row in report.rows}
+    assert passes["htdc-never"] == passes["htdc-riding 5.3%"] == 1 < passes["htdc 20%"]
+
+
+def test_a_parameter_goes_to_the_methods_that_have_it():
+    methods = cases.parse(["plain", "vcd", "icd"], ["alpha=3", "noise-step=7"])
+    assert methods == {"plain": cf.Plain(), "vcd": cf.VCD(alpha=3, noise_step=7), "icd": cf.ICD(alpha=3)}
+
+
+def test_figures_and_ratios():
+    def row(label, entrant, *runs):
+        samples = [Sample([0] * 4, steps, total, sum(steps), 8, 0.5) for total, steps in runs]
+        return Row.of(label, entrant, samples, first_run_s=99.0, floor_s=1.0)
+
+    ours = row("tpcd", ENGINE, (10, [1, 1, 4]), (11, [1, 1, 4]), (500, [90, 90, 90]))
+    assert (ours.first_token_ms, ours.request_ms) == (5000, 11000)
+    assert (ours.step_median_ms, ours.step_p95_ms, ours.step_mean_ms) == pytest.approx((1000, 3700, 2000))
+    assert (ours.passes_per_token, ours.bandwidth_share) == (2, 0.5)
+    rows = [
+        ours,
+        row("plain", ENGINE, (5.5, [1, 1, 1])),
+        row("tpcd", Entrant("loop", "loop"), (44, [12, 12, 12])),
+        row("tpcd", Entrant("batched", "batched"), (55, [6, 6, 6])),
+    ]
+    speedups, costs = compare(rows, [cases.Case("tpcd", cf.TPCD(), "tpcd")], [ENGINE.name])
+    assert {r.against: (r.first_token, r.decoding, r.request) for r in speedups + costs} == {
+        "loop": pytest.approx((1.6, 6, 4)),
+        "batched": pytest.approx((7.4, 3, 5)),
+        FASTEST: pytest.approx((1.6, 3, 4)),
+        OWN_PLAIN: pytest.approx((2, 2, 2)),
+    }
+
+
+def test_a_step_reads_the_layers_and_the_head_but_not_the_embeddings(tiny):
+    layer = 4 * 64 * 64 + 3 * 64 * 128 + 2 * 64
+    assert bandwidth.decoder_bytes(tiny.model) == 4 * (4 * layer + 64 + 512 * 64)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_peak_holds_what_the_run_allocated_and_nothing_from_before(monkeypatch):
+    def allocate(work, entrant, megabytes):
+        return lambda: torch.ones(megabytes << 18)
+
+    monkeypatch.setattr(entrants, "peer_run", allocate)
+    large, small = memory._peaks(TINY, Entrant("loop", "loop"), [200, 1], torch.get_num_threads())
+    assert (large - small) >> 20 == pytest.approx(200, abs=20)
+
+
+def test_an_instruction_set_holds_for_the_run_only():
+    native = pytest.importorskip("contrafuse.ops.native")
+    before = native.instruction_sets()
+    with restricted("portable"):
+        assert native.instruction_sets() == ["portable"]
+    assert native.instruction_sets() == before
+
+
+def test_the_command_writes_a_table_json_and_a_plot(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
+    path = tmp_path / "new" / "figures.json"
+    options = "--shape tiny --device cpu --new-tokens 2 --rounds 2 --batch 2 --warm --no-memory --peer loop"
+    text = command("latency", *options.split(), "--method", "tpcd,mine:Rude", "-o", path)
+    assert "random weights" in text
+    assert "warm caches" in text
+    report = json.loads(path.read_text())
+    assert {len(row["request_ms_by_round"]) for row in report["rows"]} == {2}
+    assert {(ratio["method"], ratio["against"]) for ratio in report["speedups"]} == {
+        *(("tpcd", rival) for rival in ("baseline loop", FASTEST, "one at a time")),
+        ("mine:Rude", "one at a time"),
+    }
+    assert report["machine"]["versions"]["torch"] in torch.__version__
+    with Image.open(path.with_suffix(".png")) as picture:
+        assert picture.convert("L").getextrema()[0] < 128
+
+
+def test_settings_are_reported_without_paths(folder):
+    public = Settings(model=str(folder), images=(str(folder / "cat.jpg"),)).without_paths()
+    assert (public.model, public.images) == ("small-llava", ("cat.jpg",))
+
+
+def test_throughput_compares_the_same_rows(folder, tmp_path):
+    for number in range(2):
+        zoo.picture(number).save(tmp_path / f"{number}.png")
+    rows = [{"image": f"{at % 2}.png", "text": f"Is there a {'big ' * at}cat?"} for at in range(6)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    options = "--method vcd --max-new-tokens 3 --baseline-rows 2 --dtype float32 --device cpu".split()  # noqa: SIM905
+    command("throughput", tmp_path / "rows.json", "--model", folder, *options, "-o", tmp_path / "out.json")
+    text = (tmp_path / "out.json").read_text()
+    figures = [(row["rows"], row["vision_passes"], row["same_answers"]) for row in json.loads(text)["rows"]]
+    assert figures == [(6, 4, 1), (6, 4, 1), (2, None, None)]
+    assert str(tmp_path.parent) not in text
+    assert throughput.spaced(252, 4) == [31, 94, 157, 220]
+    assert throughput.spaced(2, 9) == [0, 1]
+
+
+def test_llama_cpp_computes_the_decoder_it_is_given(tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    from contrafuse.bench.latency.llama import write_gguf
+
+    model = shapes.random_model("tiny", torch.bfloat16, torch.device("cpu"))
+    write_gguf(model, tmp_path / "tiny.gguf")
+    peer = llama_cpp.Llama(str(tmp_path / "tiny.gguf"), n_threads=1, logits_all=True, verbose=False)
+    peer.eval([7])  # at position 0, RoPE's layout makes no difference
+    expected = model.float()(input_ids=torch.tensor([[7]])).logits[0, 0]
+    torch.testing.assert_close(torch.tensor(peer.scores[0]), expected, atol=0.1, rtol=0)
+    report = measure(replace(TINY, methods=("plain",), peers=("llama",)))
+    assert [(r.against, r.first_token, r.request) for r in report.speedups] == [("llama.cpp", None, None)]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--model x", "either --model or --shape"),
+        ("--interface chat", "no processor"),
+        ("--peer vllm", "unknown peer 'vllm'"),
+        ("--peer compiled --temperature 1", "neither samples"),
+        ("--peer generate --method vcd", "add plain"),
+        ("--top-p 0.5", "--temperature"),
+        ("--trigger-rate 101", "percentage"),
+        ("--method plain --set alpha=1", "none of plain"),
+        ("--prompt-tokens 5", "before any is added"),
+        ("--method plain --prompt-tokens 4096 --new-tokens 2", "context is full"),
+        ("-o figures.csv", r"\.json"),
+    ],
+)
+def test_a_faulty_option_is_named(options, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(cf.InputError, match=cause):
+        command("latency", "--shape", "tiny", *options.split())
+
+
+def test_a_table_drops_empty_columns():
+    assert table("T", ["a", "b", "c"], [["x", "", "1.5"]], labels=1).splitlines()[2:] == [
+        "| a   |   c |",
+        "| --- | --: |",
+        "| x   | 1.5 |",
+    ]
+
+
+def test_the_demo_and_the_options_need_no_torch(tmp_path):
+    code = "import sys, contrafuse.bench.cli; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+    subprocess.run([sys.executable, "-m", "contrafuse.demo", "scene.png"], check=True, cwd=tmp_path)
+    with Image.open(tmp_path / "scene.png") as scene:
+        assert scene.size == (640, 480)
