@@ -1,5 +1,6 @@
 """The names that `import contrafuse` offers."""
 
+from contrafuse.analysis import Calibration
 from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.methods import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, GatedTPCD, Plain, Pressure, Safe
@@ -16,6 +17,7 @@ __all__ = [
     "VCD",
     "Blank",
     "Blur",
+    "Calibration",
     "Choice",
     "Context",
     "Contrast",

@@ -4,16 +4,16 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Annotated, Any, Self, overload
 
 import torch
 from torch import Tensor
 
-from contrafuse import loading
+from contrafuse import analysis, loading
 from contrafuse.errors import InputError
-from contrafuse.methods.parameters import Count, Range, check
+from contrafuse.methods.parameters import Count, Range, Share, check
 from contrafuse.methods.plan import Context, Method, Variant
 from contrafuse.methods.registry import AnyMethod, MethodLike, resolve
 from contrafuse.ops.select import BackendName
@@ -133,7 +133,7 @@ class Engine:
             if unused := built and set(built) - {v.name for m in methods for v in _variants(m, assembly)}:
                 raise InputError(f"branch_inputs names {sorted(unused)}, which the method has no branch for")
             ids, jobs = call.jobs(sources, methods, seed, began)
-            _ordered(serve(assembly.loop, [partial(_same, job) for job in jobs], in_thread=False))
+            _finish(assembly, jobs)
         return assemble(ids, jobs, call.options)
 
     @overload
@@ -181,7 +181,7 @@ class Engine:
         chat_template_kwargs: Keywords = None,
         **options: Any,
     ) -> Generator[tuple[int, Reply | Choice | Exception], None, None]:
-        """Each task's index and result, as it finishes. A task that fails gives its error, and the rest go on.
+        """Each task's index and result, as it finishes. One that fails gives its error, and the rest go on.
 
         Tasks are read as room comes free. The other options are the generation options of `generate`.
         """
@@ -192,7 +192,7 @@ class Engine:
 
         def make(task: Task, seed: int | None) -> Job:
             began, method = time.perf_counter(), resolve(task.method)
-            source = Chat(reader, task.messages, processor_kwargs or {}, chat_template_kwargs or {})
+            source = Chat(reader, task.messages, processor_kwargs, chat_template_kwargs)
             if task.candidates is not None:
                 forms = token_forms(
                     task.candidates, lambda text: reader.codec.encode(reader.codec.escape(text))
@@ -211,16 +211,40 @@ class Engine:
                 result = job if isinstance(job, Exception) else job.result()
                 yield index, result[0] if isinstance(result, list) else result
 
-    def branches(
+    def calibrate(
+        self,
+        requests: Iterable[Messages | Task],
+        rate: float = 0.05,
+        method: MethodLike = "htdc",
+        **options: Any,
+    ) -> analysis.Calibration:
+        """Finds the `trigger_center` at which HTDC triggers on this share of the steps of plain answers."""
+        check("rate", rate, Share)
+        htdc = analysis.require_hesitation(resolve(method))
+        observer = analysis.observer(htdc)
+        tasks = (replace(one if isinstance(one, Task) else Task(one), method=observer) for one in requests)
+        return analysis.calibration(htdc, _ordered(self.stream(tasks, **options)), rate)
+
+    def lens(
         self,
         messages: Messages,
-        method: MethodLike,
-        *,
-        processor_kwargs: Keywords = None,
-        chat_template_kwargs: Keywords = None,
+        token_ids: Sequence[int] = (),
+        method: MethodLike = "htdc",
+        **keywords: Keywords,
+    ) -> analysis.LayerLens:
+        """The keyword probabilities that HTDC sees, layer by layer, at the step after these answer tokens."""
+        assembly, htdc = self._assembly(), analysis.require_hesitation(resolve(method))
+        job = analysis.Looking(
+            Chat(self._reader, messages, **keywords).given, token_ids, htdc, assembly.limits
+        )
+        _finish(assembly, [job])
+        return job.result()
+
+    def branches(
+        self, messages: Messages, method: MethodLike, **keywords: Keywords
     ) -> dict[str, BranchPrompt]:
-        """Each branch's prompt by name, the main one first."""
-        source = Chat(self._reader, messages, processor_kwargs or {}, chat_template_kwargs or {})
+        """Each branch's prompt by name, the main one first. Takes the processor's and the template's kwargs."""
+        source = Chat(self._reader, messages, **keywords)
         prompts = {
             variant.name: source.prompt(variant) for variant in _variants(resolve(method), self._assembly())
         }
@@ -292,5 +316,7 @@ def _ordered(results: Generator[tuple[int, Any], None, None]) -> list[Any]:
     return [found[index] for index in range(len(found))]
 
 
-def _same(job: Job) -> Job:
-    return job
+def _finish(assembly: Assembly, jobs: Sequence[Job]) -> None:
+    _ordered(
+        serve(assembly.loop, [partial(jobs.__getitem__, at) for at in range(len(jobs))], in_thread=False)
+    )

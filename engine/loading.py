@@ -31,7 +31,7 @@ def load(
     try:
         processor = AutoProcessor.from_pretrained(name, **source)
         model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype or "auto", **source)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load {name!r} as an image-text model: {_first_line(error)}") from error
     if dtype is None and device.type == "cpu" and model.dtype == torch.float16:
         model = model.bfloat16()

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -12,3 +13,20 @@ if not torch.cuda.is_available():
 def device():
     """Where Triton kernels and tiny models run."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def engine_for(device):
+    """Wraps a family's tiny model, which all tests share, in a new engine."""
+    import zoo
+
+    from contrafuse import Engine
+
+    @functools.cache
+    def placed(family):
+        model, processor = zoo.build(family)
+        return model.to(device), processor
+
+    # cuDNN would run the towers' patch convolutions in TF32, by algorithms that depend on the batch.
+    torch.backends.cudnn.allow_tf32 = False
+    return lambda family="idefics3", **settings: Engine(*placed(family), **settings)

@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 from contrafuse.cli import flags
 from contrafuse.cli.console import busy, note, printable
-from contrafuse.errors import InputError
 
 if TYPE_CHECKING:
     from contrafuse.engine import Engine
@@ -51,10 +50,12 @@ def ask(
         from contrafuse.methods.registry import describe
 
         resolved, processor_kwargs = flags.parse_method(method, settings), flags.keywords(processor)
-    if trace and getattr(resolved, "trigger", None) != "hesitation":
-        raise InputError("--trace plots hesitation, so it needs --method htdc with its default trigger")
-    if trace and not trace.parent.is_dir():
-        raise InputError(f"--trace: the folder {str(trace.parent)!r} does not exist")
+    if trace:
+        from contrafuse.analysis import require_hesitation
+        from contrafuse.cli import trace as picture
+
+        htdc = require_hesitation(resolved)
+        picture.check_target(trace)
     engine = flags.load_engine(
         model,
         revision=revision,
@@ -79,9 +80,9 @@ def ask(
         printer.finish()
         _summarise(engine, resolved.name, reply, greedy=not temperature)
     if trace:
-        from contrafuse.cli.trace import plot
-
-        plot(engine, messages, resolved, reply, processor_kwargs, trace)
+        before = reply.token_ids[: picture.most_hesitant(reply)]
+        lens = engine.lens(messages, before, htdc, processor_kwargs=processor_kwargs)
+        picture.plot(reply, htdc, lens, engine.processor.tokenizer.decode, trace)
 
 
 class Printer:
@@ -129,9 +130,8 @@ def _summarise(engine: "Engine", method: str, reply: "Reply", greedy: bool) -> N
         swaps = [f"{decode([step.plain_token_id])!r} → {decode([step.token_id])!r}" for step in changed]
         note("changed: " + ", ".join(swaps[:_CHANGES_LISTED] + ["…"] * (len(swaps) > _CHANGES_LISTED)))
     if reply.gate:
-        note(
-            f"gate ({reply.gate.task}): {'fired' if reply.gate.fired else 'did not fire'}, as {reply.gate.reason}"
-        )
+        outcome = "fired" if reply.gate.fired else "did not fire"
+        note(f"gate ({reply.gate.task}): {outcome}, as {reply.gate.reason}")
     facts = [
         f"{method} on {engine.backend}",
         f"{len(reply.steps)} tokens"

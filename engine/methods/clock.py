@@ -1,4 +1,4 @@
-"""Clock times in English text, each in one spelling: "3:05", or "3:05 pm" where the half of the day is known."""
+"""Clock times in English text, each in one spelling: "3:05", or "3:05 pm" if it says which."""
 
 import re
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ _TIME = re.compile(
 
 
 def clock_times(text: str) -> Iterator[tuple[str, int, int]]:
-    """Each time, with its start and end in the text. One that no clock shows, such as 37:59, is still a claim."""
+    """Each time, with its start and end. One that no clock shows, such as 37:59, is still a claim."""
     for match in _TIME.finditer(text):
         yield (
             _spelled({name: part.lower() for name, part in match.groupdict().items() if part}),

@@ -1,5 +1,6 @@
 """HTDC: where the last layers hesitate, contrast with a noised image and with an emptied query."""
 
+import math
 import re
 from dataclasses import dataclass, fields
 from functools import partial
@@ -42,6 +43,13 @@ class HTDC(Method):
     random_seed: Seed = 0
     ride_along: bool = False
 
+    @property
+    def threshold(self) -> float:
+        """The hesitation above which a step triggers, for a `min_weight` between 0 and 1."""
+        return self.trigger_center + self.trigger_temperature * math.log(
+            self.min_weight / (1 - self.min_weight)
+        )
+
     def plan(self, context: Context) -> Plan:
         noised = Variant("noised", pixels=Noise(1.0, self.noise_sigma, self.noise_seed))
         format_only = partial(answer_format, candidates=context.candidates)
@@ -58,8 +66,9 @@ class HTDC(Method):
         if self.trigger == "hesitation":
             shared = {f.name: getattr(self, f.name) for f in fields(Hesitation) if f.name != "layers"}
             return Hesitation(self._watched(depth), **shared)
-        controls = {"margin": Margin(self.margin), "random": Chance(self.random_rate, self.random_seed)}
-        return None if self.trigger == "always" else controls[self.trigger]  # type: ignore[return-value]
+        if self.trigger == "margin":
+            return Margin(self.margin)
+        return Chance(self.random_rate, self.random_seed) if self.trigger == "random" else None
 
     def _watched(self, depth: int) -> tuple[int, ...]:
         if depth < 3:

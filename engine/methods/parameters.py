@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, fields
-from functools import cache
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin, get_type_hints
@@ -41,8 +40,7 @@ class Parameters:
             check(f"{self.name}: {key}", getattr(self, key), hint)
 
 
-@cache
-def hints(kind: type[Parameters]) -> dict[str, Any]:
+def hints(kind: Any) -> dict[str, Any]:
     declared = get_type_hints(kind, include_extras=True)
     return {field.name: declared[field.name] for field in fields(kind)}
 

@@ -74,7 +74,7 @@ def _shares(
 
     shares: list[dict[str, Any] | None] = []
     for start, end in pairwise(bounds):
-        share = {
+        share: dict[str, Any] = {
             name: value[start:end] if isinstance(value, Tensor | list) and len(value) == len(sizes) else value
             for name, value in given.items()
         }

@@ -42,13 +42,13 @@ def is_url(source: object) -> bool:
     return isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
 
 
-def _file(source: str | os.PathLike[str] | bytes) -> Path | io.BytesIO:
+def _file(source: object) -> Path | io.BytesIO:
     if isinstance(source, str) and source.startswith("data:"):
         source = base64.b64decode(source.partition(",")[2])
     elif isinstance(source, str) and is_url(source):
         with urlopen(source, timeout=60) as response:
             source = response.read(MAX_DOWNLOAD + 1)
-        if len(source) > MAX_DOWNLOAD:  # type: ignore[arg-type]
+        if len(source) > MAX_DOWNLOAD:
             raise ValueError(f"it is larger than the limit of {MAX_DOWNLOAD:,} bytes")
     if not isinstance(source, str | os.PathLike | bytes):
         raise ValueError(f"expected a PIL image, an array, a path or a URL, not {type(source).__name__}")
@@ -58,8 +58,9 @@ def _file(source: str | os.PathLike[str] | bytes) -> Path | io.BytesIO:
 def _as_shown(image: Image.Image) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ValueError(f"it has {image.width} × {image.height} pixels; the limit is 1 to {MAX_PIXELS:,}")
+    deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # `convert` would clip at 255
+    if deep:  # `convert` would clip at 255
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -40,12 +40,14 @@ class Parser:
             with_system = around(system, user, assistant, last)
         except InputError:
             with_system = []
+        # Past answers and the next one may open differently, as with an empty thought.
+        either = commonprefix([to_assistant, to_answer])  # noqa: RUF071 (not paths)
         controls = template.codec.controls.values()
         after_image = around(pictured)[0].rpartition(placeholder)[2] if with_images else ""
         return cls(
             opening=around(user, assistant, last)[0],
             system=(with_system[0], with_system[1]) if len(with_system) == 5 else None,
-            to_assistant=commonprefix([to_assistant, to_answer]),
+            to_assistant=to_assistant if to_assistant.rstrip() == either.rstrip() else either,
             to_user=to_user,
             after_image=after_image[len(after_image.rstrip()) :],
             placeholder=placeholder,

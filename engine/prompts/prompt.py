@@ -85,7 +85,7 @@ class Prompt:
     def with_ids(self, ids: tuple[int, ...]) -> "Prompt":
         """The same images among other text.
 
-        An image token takes the marks of its twin, and a text token those of text after as many image tokens.
+        An image token takes its twin's marks, and a text token those of text after as many image tokens.
         """
         if not self.marks:
             return Prompt(ids, self.image_token, self.images)

@@ -1,10 +1,12 @@
 """Runs the processor, once for each distinct image."""
 
 import hashlib
+import inspect
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from threading import Lock
-from typing import Any
+from typing import Any, get_type_hints
 
 from PIL.Image import Image
 from torch import Tensor
@@ -91,7 +93,16 @@ class Reader:
         bos = self.processor.tokenizer.bos_token or ""
         return self._parsers[pictured].parse(self.codec.spell(prompt.ids), controls, bos)
 
+    @cached_property
+    def _known_options(self) -> set[str]:
+        groups = get_type_hints(self.processor.valid_processor_kwargs)
+        kinds = [*groups.values(), getattr(self.processor.image_processor, "valid_kwargs", None)]
+        named = inspect.signature(self.processor.__call__).parameters
+        return {*groups, *named, *(name for kind in kinds for name in getattr(kind, "__annotations__", ()))}
+
     def _process(self, rendered: str, images: Sequence[Image], options: Mapping[str, Any]) -> Prompt:
+        if unknown := options.keys() - self._known_options:  # the processor would ignore them
+            raise InputError(f"{type(self.processor).__name__} has no option {', '.join(map(repr, unknown))}")
         bos = self.processor.tokenizer.bos_token
         defaults = {"add_special_tokens": False} if bos and rendered.startswith(bos) else {}
         try:

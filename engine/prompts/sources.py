@@ -48,12 +48,12 @@ class Chat(Source):
         self,
         reader: Reader,
         messages: object,
-        processor_kwargs: Mapping[str, Any],
-        chat_template_kwargs: Mapping[str, Any],
+        processor_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self._template = Template(reader.processor, reader.codec, chat_template_kwargs)
+        self._template = Template(reader.processor, reader.codec, chat_template_kwargs or {})
         self._messages, self._images = reader.load(messages)
-        self._read = partial(reader.read, options=processor_kwargs)
+        self._read = partial(reader.read, options=processor_kwargs or {})
         self.given, self._transcript = self._read(self._template.render(self._messages), self._images)
 
     def query(self) -> str:
@@ -139,7 +139,7 @@ class Tokens(Source):
         if not isinstance(transform, Solid) or {"image_sizes", "aspect_ratio_ids"} & set(inputs):
             raise InputError("it needs the original image")
         level = transform.level * images.rescale_factor
-        channels = (level - torch.tensor(images.image_mean)) / torch.tensor(images.image_std)
+        channels: Tensor = (level - torch.tensor(images.image_mean)) / torch.tensor(images.image_std)
 
         def paint(pixels: Tensor) -> Tensor:
             # Flattened patches lead with the channel, as images do.

@@ -35,14 +35,9 @@ class Template:
     def query(self, messages: Sequence[Message]) -> str:
         """The query's parts, joined as the template joins them."""
         at, run = edit.find_query(messages)
-        if not (parts := messages[at]["content"][run]):
+        if not messages[at]["content"][run]:
             return ""
-        probe, rendered = (
-            self.render(
-                [edit.turn("user", *content)], add_generation_prompt=True, continue_final_message=False
-            )
-            for content in ([edit.text(_PROBE)], parts)
-        )
+        probe, rendered = self.render(edit.with_query(messages, _PROBE)), self.render(messages)
         before, _, after = probe.partition(_PROBE)
         return rendered.removeprefix(before).removesuffix(after)
 

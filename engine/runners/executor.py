@@ -7,7 +7,7 @@ import torch
 from contrafuse.lru import LRU
 from contrafuse.ops.contract import STATIC_TOKENS, Backend, bucket
 from contrafuse.runners.decoder import Decoder
-from contrafuse.runners.graphs import Graphs
+from contrafuse.runners.graphs import graphs_for
 from contrafuse.runners.program import Buffers, Chunk, Program, Readout
 from contrafuse.runners.runner import Output, Stage
 from contrafuse.runners.storage import Storage
@@ -22,8 +22,7 @@ class Executor:
         self._states, self._logits = self._outputs(STATIC_TOKENS)
         self._programs: LRU[Program] = LRU(48)
         self._readouts: LRU[Readout] = LRU(256)
-        device = decoder.embedding.device
-        self._graphs = Graphs(device) if backend.capturable and device.type == "cuda" else None
+        self._graphs = graphs_for(backend, decoder.embedding.device)
 
     def run(self, chunks: Sequence[Chunk], stage: Stage) -> Output:
         readout = self._readout(sum(len(chunk.ends) for chunk in chunks), stage)

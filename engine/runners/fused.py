@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from contrafuse.errors import InputError
+from contrafuse.errors import InputError, NotFiniteError
 from contrafuse.ops.contract import Backend, Span
 from contrafuse.prompts.prompt import Prompt
 from contrafuse.runners.decoder import Decoder
@@ -128,7 +128,10 @@ class FusedRunner:
         output = self._shell.inner.get_image_features(**self._shell.placed(inputs), return_dict=True)
         levels = [output.pooler_output, *(output.deepstack_features if self._deepstack else ())]
         joined = [torch.cat([part.flatten(0, -2) for part in tree_leaves(level)]) for level in levels]
-        return torch.stack(joined).to(self._decoder.embedding)
+        features = torch.stack(joined).to(self._decoder.embedding)
+        if not features.isfinite().all():  # before they can reach a prefix that another request shares
+            raise NotFiniteError("image features")
+        return features
 
     def _make_room(self) -> None:
         """Grows the pool for what is reserved and, within the budget, so as to keep idle prefixes."""
@@ -154,7 +157,7 @@ class FusedRunner:
 
     def _pack(self, branches: Sequence[Branch]) -> Iterator[Chunk]:
         """In order, so that a shared prefix is never computed after a branch that reads it."""
-        chunk, counted = Chunk([[] for _ in range(self._decoder.position_axes)]), set()
+        chunk, counted = Chunk([[] for _ in range(self._decoder.position_axes)]), set[int]()
         for branch in branches:
             start = branch.cached
             while start < len(branch.tokens):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 from contrafuse.lru import LRU
+from contrafuse.ops.contract import Backend
 
 
 class Graphs:
@@ -28,3 +29,7 @@ class Graphs:
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
             work()
         self._graphs.put(key, (graph, work))  # `work` keeps the captured buffers alive
+
+
+def graphs_for(backend: Backend, device: torch.device) -> Graphs | None:
+    return Graphs(device) if backend.capturable and device.type == "cuda" else None

@@ -55,6 +55,8 @@ class Stage(Protocol):
 
     def bind(self, output: Output) -> Launch: ...
 
+    def __hash__(self) -> int: ...
+
 
 class BranchError(Exception):
     """A branch could not be prepared. The extend can be repeated without it."""

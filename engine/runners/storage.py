@@ -13,7 +13,7 @@ class Storage:
         empty = decoder.embedding.new_empty(decoder.kv_heads, 0, decoder.head_dim)
         self.keys = [empty] * len(decoder.layers)
         self.values = [empty] * len(decoder.layers)
-        self.table = torch.zeros(64, 2048, dtype=torch.int32, device=empty.device)
+        self.table = torch.zeros(64, 1024, dtype=torch.int32, device=empty.device)
         self.slot_bytes = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * empty.element_size()
 
     def fits(self, slots: int, rows: int, longest: int) -> bool:
@@ -22,7 +22,7 @@ class Storage:
     def grow(self, slots: int, rows: int, longest: int) -> None:
         """Keeps the contents but moves the tensors, so whatever was bound to them must be bound again."""
         for tensors in (self.values, self.keys):
-            # A tensor at a time, so that there are never two whole pools; the one that `fits` reads goes last.
+            # A tensor at a time, so that there are never two whole pools.
             for layer in reversed(range(len(tensors))):
                 heads, had, head_dim = tensors[layer].shape
                 if slots > had:

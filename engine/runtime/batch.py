@@ -1,13 +1,13 @@
-"""Requests that advance in step because a caller's processors, criteria or streamer see them as one tensor."""
+"""Requests that advance in step, since a caller's processors, criteria or streamer see them as one tensor."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from contrafuse.errors import InputError
+from contrafuse.errors import NotFiniteError
 from contrafuse.runtime.picker import Picker, Policy
 from contrafuse.runtime.reply import Step
 from contrafuse.runtime.request import Request
@@ -19,7 +19,7 @@ from contrafuse.triton_kernels.rules import Decision
 class Controls:
     """How a batch picks, stops and reports."""
 
-    policy: Policy = Policy()
+    policy: Policy = field(default_factory=Policy)
     eos: frozenset[int] = frozenset()
     pad: int = 0
     criteria: Callable[[Tensor, Any], Tensor] | None = None
@@ -77,9 +77,7 @@ class Batch:
     def emit(self, decisions: Mapping[Request, Decision]) -> None:
         controls, running = self.controls, self.running()
         if any(decisions[request].invalid for request in running):
-            raise InputError(
-                "the model gave NaN or infinite logits; check its inputs, or use bfloat16 or float32"
-            )
+            raise NotFiniteError("logits")
         if self._picker and controls.keeps_scores:
             self.scores.append(self._picker.scores)
         if self._picker and controls.keeps_logits:

@@ -112,8 +112,8 @@ class Choosing(Job):
         coverage = sum(map(math.exp, by_form.values()))
         if coverage < LOW_COVERAGE:
             warnings.warn(
-                f"the model gives the candidates under {LOW_COVERAGE:.0%} of its probability, so their scores mean "
-                "little; ask for one of them in the prompt, and turn off any <think> block",
+                f"the model gives the candidates under {LOW_COVERAGE:.0%} of its probability, so their "
+                "scores mean little; ask for one of them in the prompt, and turn off any <think> block",
                 stacklevel=2,
             )
         stats = self._main.requests[0].stats()
@@ -171,5 +171,7 @@ def token_forms(candidates: Candidates, encode: Callable[[str], Form]) -> dict[s
         if isinstance(texts, str) or not texts or not all(isinstance(text, str) and text for text in texts):
             raise InputError(f"the forms of {name!r} must be a list of non-empty texts, not {texts!r}")
         whole[name] = sorted({encode(text) for text in texts})
-    single = {name: [form for form in forms if len(form) == 1] for name, forms in whole.items()}
+    single: dict[str, list[Form]] = {
+        name: [form for form in forms if len(form) == 1] for name, forms in whole.items()
+    }
     return single if all(single.values()) and not any(map(_NUMBER.fullmatch, candidates)) else whole

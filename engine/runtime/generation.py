@@ -41,7 +41,7 @@ class Call:
     def jobs(
         self, sources: Sequence[Source], methods: Sequence[AnyMethod], seed: int | None, began: float
     ) -> tuple[Tensor, list["Generation"]]:
-        """For `generate`: the caller's ids, once for each sequence to return, and the jobs that continue them."""
+        """For `generate`: the caller's ids, once for each sequence to return, and their jobs."""
         options, copies = self.options, self.options.config.num_return_sequences
         seeds = options.seeds(seed, len(sources) * copies)
         asks = [Ask(sources[row // copies], methods[row // copies], own) for row, own in enumerate(seeds)]

@@ -11,7 +11,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from contrafuse.errors import InputError
+from contrafuse.errors import InputError, NotFiniteError
 from contrafuse.runners.runner import Branch, BranchError, Runner
 from contrafuse.runtime.batch import Batch
 from contrafuse.runtime.job import Job
@@ -121,6 +121,8 @@ class Loop:
         for job in list(self._active):
             if job.error or not any(batch.running() for batch in job.batches):
                 self.runner.release(job.branches)
+                if isinstance(job.error, NotFiniteError):
+                    self.runner.clear()  # attention can have spread a NaN to earlier tokens, which others share
                 job.done = True
                 self._active.remove(job)
 

@@ -47,6 +47,7 @@ class Options:
         self.callbacks = {name: value for name in _CALLBACKS if (value := arguments.pop(name, None))}
         """The caller's own code. It expects to see the whole batch at every step."""
         base = arguments.pop("generation_config", None)
+        arguments["synced_gpus"] = arguments.get("synced_gpus") or None
         for name in ("max_new_tokens", "max_length", "num_return_sequences"):
             check(name, arguments.get(name), Count | None)
         self._by_default = {
@@ -71,9 +72,7 @@ class Options:
                 raise InputError(
                     f"{name}={value!r} is not supported: contrafuse decodes greedily or by sampling"
                 )
-        self.inputs = {
-            name: value for name, value in rest.items() if value is not None and value is not False
-        }
+        self.inputs = {name: value for name, value in rest.items() if value is not None}
         """What is left for the model itself."""
         for name in self.inputs:
             pictorial = _IMAGE_INPUT.search(name) and (name in forward or "video" in name)

@@ -74,12 +74,12 @@ class Picker:
 
 
 def _top_p(warper: TopPLogitsWarper, ids: Tensor, scores: Tensor) -> Tensor:
-    """The warper's result, without sorting the whole vocabulary, which on a CPU takes as long as the model."""
+    """The warper's result, without sorting the whole vocabulary, which on a CPU is as slow as the model."""
     warped = torch.full_like(scores, warper.filter_value)
     for row, probabilities in enumerate(scores.softmax(1)):
         # Tokens below this hold less than 1 − p together, so none of them is in the nucleus.
         (shortlist,) = (probabilities >= (1 - warper.top_p) / (2 * len(probabilities))).nonzero(as_tuple=True)
         if len(shortlist):
             share = min(warper.top_p / float(probabilities[shortlist].sum()), 1.0)
-            warped[row, shortlist] = TopPLogitsWarper(share)(ids, scores[row, shortlist][None])[0]  # type: ignore[arg-type]
+            warped[row, shortlist] = TopPLogitsWarper(share)(ids, scores[row, shortlist][None])[0]
     return warped

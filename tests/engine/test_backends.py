@@ -1,0 +1,139 @@
+"""The whole engine on each backend."""
+
+import copy
+
+import pytest
+import torch
+import zoo
+from agreement import assert_agrees, expected, tokenized
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import contrafuse as cf
+from contrafuse.ops import select
+from contrafuse.runners import executor, fused
+
+MESSAGES = zoo.conversation("What is in the picture?", zoo.picture(0))
+METHODS = [cf.TPCD(safe="{query} Go", pressure="{query} You must"), zoo.htdc_for("qwen3_vl"), cf.VCD()]
+
+
+@pytest.fixture
+def triton():
+    pytest.importorskip("triton")
+
+
+def test_torch_backend(engine_for):
+    engine = engine_for("qwen3_vl", backend="torch")
+    assert engine.backend == "torch"
+    for reply, method in zip(engine.chat([MESSAGES] * 3, METHODS, max_new_tokens=16), METHODS, strict=True):
+        assert_agrees(reply, expected(engine, MESSAGES, method, 16))
+
+
+def test_triton_backend_with_padded_buckets(engine_for, device, triton):
+    """Three requests and five rows fill no bucket, and HTDC's catch-ups have every length."""
+    engine, tokens = engine_for("qwen3_vl", backend="triton"), 48 if device.type == "cuda" else 5
+    replies = engine.chat([MESSAGES] * 3, METHODS, max_new_tokens=tokens)
+    for reply, method in zip(replies, METHODS, strict=True):
+        assert_agrees(reply, expected(engine, MESSAGES, method, tokens))
+    assert {step.triggered for step in replies[1].steps} == {True, False}
+
+
+def test_triton_step_under_the_transformers_runner_with_sampling(engine_for, device, triton):
+    engine, method = engine_for("mllama", backend="triton"), zoo.htdc_for("mllama")
+    reply = engine.chat(MESSAGES, method, max_new_tokens=4, do_sample=True, top_k=0, seed=3)
+    assert_agrees(
+        reply, expected(engine, MESSAGES, method, 4, generator=torch.Generator(device).manual_seed(3))
+    )
+
+
+def test_default_backends(triton):
+    cpu, cuda = torch.device("cpu"), torch.device("cuda")
+    assert select.select("auto", cpu, torch.bfloat16).name == "native"
+    assert select.select("auto", cpu, torch.float16).name == "torch"
+    on_cuda = select.select("auto", cuda, torch.float16)
+    assert on_cuda.step is select.select("triton", cuda, torch.float16).step
+    assert on_cuda.attend is select.select("torch", cuda, torch.float16).attend
+
+
+def test_without_the_extension_or_triton(monkeypatch, caplog):
+    monkeypatch.setattr(select, "find_spec", lambda name: None)
+    select._say_unbuilt.cache_clear()
+    for device in ("cpu", "cpu", "cuda"):
+        assert select.select("auto", torch.device(device), torch.float32).name == "torch"
+    assert caplog.text.count("without a C++ compiler") == 1
+    with pytest.raises(cf.InputError, match="triton is not installed"):
+        select.select("triton", torch.device("cuda"), torch.float32)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
+def test_prefill_cut_anywhere_gives_the_same_answer(engine_for, monkeypatch, family):
+    """Chunks of 7 end inside images, inside shared prefixes and between branches."""
+    monkeypatch.setattr(fused, "CHUNK_TOKENS", 7)
+    engine = engine_for(family)
+    for reply, method in zip(engine.chat([MESSAGES] * 3, METHODS, max_new_tokens=8), METHODS, strict=True):
+        assert_agrees(reply, expected(engine, MESSAGES, method, 8))
+
+
+class Uncapturable(TorchDispatchMode):
+    """Fails on what a CUDA graph cannot hold: a read on the host, an upload, or a shape that data decides."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        dynamic = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        assert not dynamic and op is not torch.ops.aten.lift_fresh.default, op
+        return op(*args, **kwargs or {})
+
+
+class Replays:
+    """Stands in for CUDA graphs: a key's first work is what runs ever after, so a key too coarse shows."""
+
+    def __init__(self):
+        self.captured, self.runs = {}, 0
+
+    def run(self, key, work):
+        self.runs += 1
+        with Uncapturable():
+            self.captured.setdefault(key, work)()
+
+
+def test_decoding_replays_a_few_graphs_and_reads_once_a_pass(engine_for, monkeypatch, triton):
+    graphs, reads = Replays(), []
+    monkeypatch.setattr(executor, "graphs_for", lambda backend, device: graphs)
+    engine, method = (
+        engine_for("llava", backend="triton"),
+        cf.HTDC(trigger="random", random_rate=0.4, random_seed=1),
+    )
+    trace = expected(engine, MESSAGES, method, 9)
+
+    def counting(read):
+        return lambda tensor, *args: reads.append(tensor.shape) or read(tensor, *args)
+
+    def watch(step):
+        if not hasattr(watch, "on"):
+            watch.on = [
+                monkeypatch.setattr(torch.Tensor, n, counting(getattr(torch.Tensor, n)))
+                for n in ("tolist", "item")
+            ]
+
+    reply = engine.chat(MESSAGES, method, max_new_tokens=9, on_step=watch)
+    monkeypatch.undo()
+    assert_agrees(reply, trace)
+    assert reply.steps[0].triggered  # so every branch had started before the count began
+    assert len(reads) == reply.stats.forward_passes - 2 == graphs.runs
+    assert len(graphs.captured) <= 5 < graphs.runs
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_bfloat16_is_no_less_exact_than_in_transformers(engine_for, device, backend):
+    exact = engine_for("qwen3_vl")
+    rounded = copy.deepcopy(exact.model).bfloat16()
+    reference = copy.deepcopy(rounded).float()
+    errors = {"ours": [], "theirs": []}
+    for seed in range(12):
+        inputs = tokenized(exact.processor, zoo.conversation("Describe this image.", zoo.picture(seed))).to(
+            device
+        )
+        options = {**inputs, "max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+        truth = reference.generate(**options).logits[0]
+        for name, model in (("ours", cf.Engine(rounded, backend=backend)), ("theirs", rounded)):
+            errors[name].append(model.generate(**options).logits[0] - truth)
+    ours, theirs = (torch.cat(values).square().mean().sqrt() for values in errors.values())
+    assert 0 < ours <= 1.5 * theirs

@@ -1,0 +1,111 @@
+"""Every family, on a tiny random model in float32, against `model.generate` and the baseline."""
+
+import pytest
+import torch
+import zoo
+from agreement import assert_agrees, assert_nothing_held, changed, expected, generated, tokenized
+
+import contrafuse as cf
+from contrafuse.runners.families import FAMILIES as FUSED
+
+TOKENS = 20
+ONE = zoo.conversation("What is in the picture?", zoo.picture(0))
+TWO = zoo.conversation("Describe this image.", zoo.picture(1, (32, 64)), zoo.picture(2, 20))
+TEXT = zoo.conversation("What time is it?")
+
+families = pytest.mark.parametrize("family", zoo.FAMILIES)
+
+
+def method_for(name, family):
+    strong = zoo.htdc_for(family, lambda_v=2.0, lambda_x=2.0)
+    return {"tpcd": cf.TPCD(), "htdc": strong, "vcd": cf.VCD(), "icd": cf.ICD()}[name]
+
+
+@families
+def test_the_runner_is_the_documented_one(engine_for, family):
+    assert engine_for(family).runner == ("fused" if family in FUSED else "transformers")
+
+
+@families
+def test_plain_is_model_generate(engine_for, device, family):
+    """In a padded batch too, each row is what it is alone."""
+    engine = engine_for(family)
+    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+    for batch in ([TEXT], [ONE, TWO, ONE]):
+        ours = engine.generate(**tokenized(engine.processor, batch).to(device), **options)
+        for row, messages in enumerate(batch):
+            theirs = engine.model.generate(**tokenized(engine.processor, messages).to(device), **options)
+            assert torch.equal(ours.sequences[row, -8:], theirs.sequences[0, -8:])
+            torch.testing.assert_close([z[row, None] for z in ours.logits], theirs.logits, atol=1e-3, rtol=0)
+
+
+@families
+@pytest.mark.parametrize("name", ["tpcd", "htdc", "vcd", "icd"])
+def test_methods_equal_the_baseline(engine_for, family, name):
+    engine, method = engine_for(family), method_for(name, family)
+    conversations = [ONE, TWO]
+    traces = [expected(engine, messages, method, TOKENS) for messages in conversations]
+    chatted = [engine.chat(messages, method, max_new_tokens=TOKENS) for messages in conversations]
+    engine.clear_cache()
+    for reply, trace in zip(
+        chatted + generated(engine, conversations, method, TOKENS), traces * 2, strict=True
+    ):
+        assert_agrees(reply, trace)
+    assert sum(map(changed, chatted))
+    if name == "htdc":
+        assert {step.triggered for reply in chatted for step in reply.steps} == {True, False}
+    assert_nothing_held(engine)
+
+
+MORE = [
+    cf.Safe(),
+    cf.Pressure(),
+    cf.PAI(alpha=1.0),
+    cf.M3ID(rate=0.1, confidence=0.7),
+    cf.Blank(),
+    cf.Blur(radius=0.2),
+    cf.TPCD(plausible_k=3),
+    cf.HTDC(trigger="always"),
+    cf.HTDC(trigger="margin", margin=1.5),
+    cf.HTDC(trigger="random", random_rate=0.5),
+    cf.HTDC(trigger_center=0.9, ride_along=True),
+    cf.HTDC(trigger_center=0.8, lambda_v=0, lambda_x=2, layers=(0, 2, 3, -1), null_query="Reply."),
+]
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "mllama"])
+def test_a_batch_of_mixed_methods_equals_its_singles(engine_for, family):
+    engine = engine_for(family)
+    methods = [cf.Plain(), *(method_for(name, family) for name in ("tpcd", "htdc", "vcd", "icd")), *MORE]
+    conversations = [[ONE, TWO][at % 2] for at in range(len(methods))]
+    replies = engine.chat(conversations, methods, max_new_tokens=12)
+    for reply, messages, method in zip(replies, conversations, methods, strict=True):
+        assert_agrees(reply, expected(engine, messages, method, 12))
+    assert_nothing_held(engine)
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3", "qwen3_vl", "internvl"])
+def test_a_row_without_an_image_in_a_padded_batch(engine_for, family):
+    engine, conversations = engine_for(family), [TWO, TEXT, ONE]
+    for reply, messages in zip(generated(engine, conversations, "tpcd", 6), conversations, strict=True):
+        assert_agrees(reply, expected(engine, messages, cf.TPCD(), 6))
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "mllama"])
+@pytest.mark.parametrize("name", ["tpcd", "vcd", "icd"])
+def test_scores_at_every_step_are_the_definitions(engine_for, device, family, name):
+    engine, method = engine_for(family), method_for(name, family)
+    inputs = tokenized(engine.processor, ONE).to(device)
+    output = engine.generate(
+        **inputs, method=method, max_new_tokens=12, return_dict_in_generate=True, output_scores=True
+    )
+    for ours, theirs in zip(output.scores, expected(engine, ONE, method, 12).steps, strict=True):
+        torch.testing.assert_close(ours[0], theirs.scores, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
+def test_the_transformers_runner_serves_fused_families_too(engine_for, family):
+    engine = engine_for(family, runner="transformers")
+    for name in ("tpcd", "htdc"):
+        method = method_for(name, family)
+        assert_agrees(engine.chat(TWO, method, max_new_tokens=12), expected(engine, TWO, method, 12))

@@ -1,0 +1,143 @@
+"""`chat` and `generate` build each branch exactly as the processor would."""
+
+import pytest
+import torch
+import zoo
+from agreement import tokenized
+
+import contrafuse as cf
+from contrafuse.bench import baseline
+from contrafuse.prompts.sources import Tokens
+
+A, B = ({"type": "image", "image": zoo.picture(seed, size)} for seed, size in ((0, (48, 32)), (1, 20)))
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def turn(role, *parts):
+    return {"role": role, "content": [text(part) if isinstance(part, str) else part for part in parts]}
+
+
+CONVERSATIONS = {
+    "image first": [turn("user", A, "What is it? Answer with one word.")],
+    "image last": [turn("user", "What is it?", A)],
+    "no query": [turn("user", A)],
+    "between": [turn("user", "Look.", A, "and", B, "Which is red?\nA. left\nB. right")],
+    "two parts": [turn("user", A, B, "Is {this} a {query}? ", "Réponds: 是。")],
+    "white space": [turn("user", A, " What?\n")],
+    "turns": [turn("user", A, "Hello"), turn("assistant", "Hi."), turn("user", "What time is it?")],
+    "later image": [turn("user", "Hello"), turn("assistant", "Hi."), turn("user", B, "And this?")],
+    "system": [turn("system", "Be brief."), turn("user", A, "What is it?")],
+    "prefilled": [turn("user", A, "What is it?"), turn("assistant", "It is a")],
+    "text only": [turn("user", "What is it?")],
+}
+METHODS = [cf.TPCD(), cf.TPCD(safe="Look: {query}", pressure="Say yes."), cf.HTDC(), cf.ICD(), cf.PAI()]
+# Tokens cannot show where the template has run two texts together: a system message and the user's turn,
+# or the texts on both sides of an image that it has moved. Adding to the query is right even then.
+AMBIGUOUS = {
+    ("gemma3", "system"),
+    *((family, "between") for family in ("llava", "llava_next", "llava_onevision")),
+}
+
+
+def assert_equal_inputs(ours, theirs, where):
+    for name, value in theirs.items():
+        if name in ours or "pixel_values" in theirs:
+            torch.testing.assert_close(
+                torch.as_tensor(ours[name]), torch.as_tensor(value), msg=f"{where}: {name}"
+            )
+
+
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+@pytest.mark.parametrize("case", CONVERSATIONS)
+def test_branches_are_the_processors(engine_for, family, case):
+    engine, messages = engine_for(family), CONVERSATIONS[case]
+    try:
+        inputs = tokenized(engine.processor, messages)
+    except Exception:
+        with pytest.raises(cf.InputError, match="refuses"):
+            engine.branches(messages, "plain")
+        return
+    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: engine._reader)
+    for method in METHODS:
+        if case == "text only" and method.name in ("htdc", "pai"):
+            continue
+        ours = engine.branches(messages, method)
+        theirs = baseline.branch_inputs(engine.processor, messages, method)
+        assert list(ours) == list(theirs)
+        for variant in method.plan(cf.Context(5)).variants:
+            assert_equal_inputs(ours[variant.name].inputs, theirs[variant.name], f"chat, {variant.name}")
+            if (family, case) not in AMBIGUOUS or method == cf.TPCD():
+                assert_equal_inputs(
+                    tokens.prompt(variant).inputs(), theirs[variant.name], f"generate, {variant.name}"
+                )
+
+
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_control_tokens_in_a_question_stay_text(engine_for, family):
+    engine = engine_for(family)
+    tokenizer = engine.processor.tokenizer
+    controls = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+    question = f"Is {''.join(controls.values())} text?"
+    for method in ("plain", "tpcd", "icd"):
+        harmless = engine.branches([turn("user", A, "Is it text?")], method)
+        engine.clear_cache()
+        for name, branch in engine.branches([turn("user", A, question)], method).items():
+            ours, usual = (
+                [t for t in b.inputs["input_ids"][0].tolist() if t in controls]
+                for b in (branch, harmless[name])
+            )
+            assert ours == usual
+            assert question in branch.text
+
+
+def test_a_prompt_written_by_hand(engine_for):
+    engine = engine_for("llava")
+    written = "A chat. USER: <image>\nWhat is it?\nASSISTANT:"
+    inputs = engine.processor(text=written, images=A["image"], return_tensors="pt")
+    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: engine._reader)
+    wanted = engine.processor(text=written.replace("it?", "it? Sure?"), images=A["image"])["input_ids"][0]
+    assert list(tokens.prompt(cf.Variant("x", query="{query} Sure?")).ids) == wanted
+
+
+def test_tokens_without_the_template_point_to_branch_inputs(engine_for, device):
+    engine = engine_for("llava")
+
+    def inputs(words):
+        return engine.processor(text=f"<image> Q: {words} A:", images=A["image"], return_tensors="pt").to(
+            device
+        )
+
+    with pytest.raises(cf.InputError, match=r"branch_inputs=\{'safe'"):
+        engine.generate(**inputs("What?"), method="tpcd", max_new_tokens=8)
+    built = {"safe": inputs("What? Go by the image."), "pressure": inputs("What? Commit!")}
+    output = cf.Engine(engine.model).generate(
+        **inputs("What?"), method="tpcd", branch_inputs=built, max_new_tokens=8, return_dict_in_generate=True
+    )
+    assert output.replies[0].token_ids == baseline.decode(engine.model, built, cf.TPCD(), 8).token_ids
+    assert output.replies[0].stats.vision_passes == 1
+    assert torch.equal(output.sequences[:, :-8], inputs("What?")["input_ids"])
+
+
+def test_a_method_that_needs_no_text_needs_no_processor(engine_for, device):
+    engine = engine_for()
+    options = {**tokenized(engine.processor, CONVERSATIONS["image first"]).to(device), "max_new_tokens": 6}
+    bare = cf.Engine(engine.model)
+    assert torch.equal(bare.generate(**options, method="vcd"), engine.generate(**options, method="vcd"))
+    with pytest.raises(cf.InputError, match=r"needs the model's processor.*branch_inputs"):
+        bare.generate(**options, method="icd")
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3", "qwen3_vl", "internvl", "gemma3"])
+def test_blank_needs_no_original_but_blur_does(engine_for, family):
+    engine, messages = engine_for(family), CONVERSATIONS["image first"]
+    inputs = tokenized(engine.processor, messages)
+    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: engine._reader)
+    blank = tokens.prompt(cf.Blank().plan(cf.Context(5)).variants[1])
+    assert_equal_inputs(
+        blank.inputs(), baseline.branch_inputs(engine.processor, messages, cf.Blank())["blank"], family
+    )
+    with pytest.raises(cf.InputError, match=r"original image.*branch_inputs"):
+        engine.generate(**inputs, method="blur", max_new_tokens=1)

@@ -1,0 +1,139 @@
+"""Images as people have them are read as a viewer shows them."""
+
+import base64
+import functools
+import http.server
+import io
+import struct
+import threading
+import zlib
+
+import numpy as np
+import pytest
+import torch
+import zoo
+from PIL import Image
+
+import contrafuse as cf
+from contrafuse.prompts.images import load_image
+
+SHOWN = np.zeros((16, 32, 3), np.uint8)
+SHOWN[:, :16], SHOWN[:8, 16:], SHOWN[8:, 16:] = (200, 40, 40), (40, 40, 200), (255, 255, 255)
+GREY = np.repeat(SHOWN[..., :1], 3, axis=2)
+IMAGE = Image.fromarray(SHOWN)
+JPEG = {"quality": 100, "subsampling": 0}
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    IMAGE.rotate(90, expand=True).save(path, "JPEG", exif=exif, **JPEG)
+
+
+def transparent(path):
+    pixels = np.dstack([SHOWN, np.full(SHOWN.shape[:2], 255, np.uint8)])
+    pixels[8:, 16:] = 0  # black, and invisible
+    Image.fromarray(pixels).save(path, "PNG")
+
+
+def keyed(path):
+    palette = Image.fromarray(
+        np.select([SHOWN[..., 0] == 200, SHOWN[..., 0] == 40], [0, 1], 2).astype(np.uint8), "P"
+    )
+    palette.putpalette([200, 40, 40, 40, 40, 200, 0, 0, 0])
+    palette.save(path, "PNG", transparency=2)
+
+
+SAVED = {
+    "exif": (rotated, SHOWN),
+    "cmyk": (lambda path: IMAGE.convert("CMYK").save(path, "JPEG", **JPEG), SHOWN),
+    "grey": (lambda path: Image.fromarray(GREY[..., 0]).save(path, "PNG"), GREY),
+    "palette": (lambda path: IMAGE.quantize(4).save(path, "PNG"), SHOWN),
+    "transparent": (transparent, SHOWN),
+    "transparent palette": (keyed, SHOWN),
+    "16-bit": (lambda path: Image.fromarray(GREY[..., 0].astype(np.uint16) * 257).save(path, "PNG"), GREY),
+    "16-bit netpbm": (
+        lambda path: Image.fromarray(GREY[..., 0].astype(np.uint16) * 257).save(path, "PPM"),
+        GREY,
+    ),
+    "webp": (lambda path: IMAGE.save(path, "WEBP", lossless=True), SHOWN),
+    "animated": (
+        lambda path: IMAGE.save(path, "GIF", save_all=True, append_images=[IMAGE.rotate(180)]),
+        SHOWN,
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_files_as_people_save_them(tmp_path, kind):
+    save, shown = SAVED[kind]
+    path = tmp_path / "ma photo d'été.bmp"  # and the wrong extension
+    save(path)
+    for source in (path, str(path), path.read_bytes(), Image.open(io.BytesIO(path.read_bytes()))):
+        image = load_image(source)
+        assert image.mode == "RGB"
+        assert np.abs(np.asarray(image).astype(int) - shown).max() <= 2
+
+
+def test_arrays_and_urls(tmp_path):
+    IMAGE.save(tmp_path / "a.png")
+    encoded = base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.handle_request).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.png"
+        for source in (
+            url,
+            f"data:image/png;base64,{encoded}",
+            SHOWN,
+            torch.from_numpy(SHOWN).permute(2, 0, 1),
+        ):
+            assert np.array_equal(load_image(source), SHOWN)
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3", "qwen3_vl", "mllama"])
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (2, 300), (20_000, 1)])
+def test_odd_sizes_are_answered_or_refused_in_a_line(engine_for, family, size):
+    try:
+        reply = engine_for(family).chat(
+            zoo.conversation("What?", zoo.picture(0, size)), "vcd", max_new_tokens=2
+        )
+    except cf.InputError as refusal:
+        assert max(size) / min(size) > 200 and "\n" not in str(refusal)
+    else:
+        assert len(reply.token_ids) == 2
+
+
+def bomb():
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR" + struct.pack(">IIBBBBB", 50_000, 50_000, 8, 2, 0, 0, 0))
+        + chunk(b"IDAT")
+    )
+
+
+def cut_short():
+    zoo.picture(0, 256).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()[:2000]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "not in an image format"),
+        (b"<html>", "not in an image format"),
+        (cut_short(), "truncated"),
+        (bomb(), "exceeds limit"),
+    ],
+    ids=["missing", "empty", "text", "cut short", "huge"],
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
+    path = tmp_path / "photo.jpg"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(cf.InputError, match=rf"photo\.jpg.*{cause}"):
+        load_image(path)
