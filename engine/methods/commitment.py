@@ -92,7 +92,8 @@ _SENTENCE_END = re.compile(r"[.!?]+(?:\s+|$)|\n")
 _TURN = _words(r"but|however|though|although|yet|still")
 _CLAUSE_END = re.compile(
     rf"{_SENTENCE_END.pattern}|;|—| - |{_TURN.pattern}|\b(?:because|so)\b|(?<=^no),"
-    r"|(?:,| and) (?=(?:it|the|this|there|i|they|he|she|and|which|probably|maybe|perhaps|shows|reads|says)\b)",
+    r"|(?:,| and) (?=(?:it|the|this|there|i|they|he|she|and|which"
+    r"|probably|maybe|perhaps|shows|reads|says)\b)",
     re.IGNORECASE,
 )
 _QUOTED = re.compile(r"\"([^\"]+)\"|(?<!\w)'([^\n]+?)'(?!\w)")
@@ -145,8 +146,9 @@ _YES = re.compile(
     r"\W*(?:yes|yeah|yep|present|correct|true|indeed|certainly|definitely|absolutely)\b(?!/)", re.I
 )
 _DENIAL = _words(
-    r"(?<!with )no(?!,? ?\w* (?:other|more))|nope|none|neither|nobody|absent|false|unlikely|there (?:is|are) not"
+    r"(?<!with )no(?!,? ?\w* (?:other|more))|nope|none|neither|nobody|absent|false|unlikely"
     r"|not (?:\w+ )?(?:present|visible|there|in (?:the|this)|seen?|find|spot|contain|show|appear|seem|any)"
+    r"|there (?:is|are) not"
 )
 _STATEMENT = _words(
     r"is|are|has|have|will|sees?|seen|(?:show|contain|hold|appear|seem|intend|want|plan)s?|does"

@@ -1,0 +1,108 @@
+"""A question about an image, and the checks that every benchmark's files go through."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from PIL import Image
+
+from contrafuse.datasets.requests import row_seed
+from contrafuse.datasets.rows import Row, read_rows
+from contrafuse.errors import InputError
+
+CaseId = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Case:
+    image: str
+    """As the data names it. Resampling and noise seeds go by this name."""
+    question: str
+    path: Path
+    where: str
+    """Its file and line, for error messages."""
+
+    @property
+    def id(self) -> CaseId:
+        return self.image, self.question
+
+
+AnyCase = TypeVar("AnyCase", bound=Case)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A row of a data file, whose faults name its line."""
+
+    row: Row
+    where: str
+
+    def text(self, *names: str, default: str | None = None) -> str:
+        value = self.row.get(*names)
+        if value is None and default is not None:
+            return default
+        if not isinstance(value, str) or not value.strip():
+            found = (
+                f"it has {', '.join(map(repr, self.row.fields))[:200]}" if value is None else f"not {value!r}"
+            )
+            raise InputError(f"{self.where}: the row needs a text for {names[0]!r}; {found}")
+        return value.strip()
+
+
+def records(path: Path) -> Iterator[Record]:
+    """Of a JSON lines, JSON array or CSV file. A score needs every row, so a faulty one stops the run."""
+    row = None
+    for row in read_rows(path):
+        if row.fault:
+            raise InputError(f"{path}, line {row.line}: {row.fault}")
+        yield Record(row, f"{path}, line {row.line}")
+    if row is None:
+        raise InputError(f"{path} has no rows")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file in UTF-8") from None
+
+
+def lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, behind its place."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            yield f"{path}, line {number}", line.strip()
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+
+
+def subset(cases: Sequence[AnyCase], limit: int | None, seed: int) -> list[AnyCase]:
+    """The cases of `limit` random images. The draw does not depend on their order in the file."""
+    kept = set(sorted({case.image for case in cases}, key=lambda image: row_seed(seed, image))[:limit])
+    return [case for case in cases if case.image in kept]
+
+
+def image_digests(cases: Iterable[Case]) -> dict[str, str]:
+    """By name, so that a run cannot resume on other pictures. Finds those that are missing or no images."""
+    digests: dict[str, str] = {}
+    for case in cases:
+        if case.image not in digests:
+            try:
+                Image.open(case.path).close()
+                digests[case.image] = hashlib.sha256(case.path.read_bytes()).hexdigest()[:16]
+            except (OSError, ValueError, Image.DecompressionBombError) as error:
+                cause = getattr(error, "strerror", None) or "not an image that Pillow reads"
+                raise InputError(
+                    f"{case.where}: cannot read the image {str(case.path)!r} ({cause}); "
+                    "correct the row, or --images"
+                ) from None
+    return digests

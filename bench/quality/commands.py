@@ -1,0 +1,187 @@
+"""`contrafuse-bench pope | chair | mme | tone`. Each checks files, answers what is missing, and scores."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from contrafuse.bench.quality.options import Settings, with_settings
+from contrafuse.cli.flags import MaxNewTokens
+from contrafuse.errors import InputError
+
+Images = Annotated[Path, Option(help="The folder of the images.")]
+Template = Annotated[str, Option("--prompt-template", help="{prompt} stands for the question.")]
+Choose = Annotated[bool, Option("--choose", help='Score "yes" against "no" instead of generating.')]
+
+
+@with_settings
+def pope(
+    settings: Settings,
+    files: Annotated[list[Path], Argument(metavar="QUESTIONS...", help="POPE's files. Each gets a table.")],
+    images: Images = Path(),
+    choose: Choose = False,
+    pressure: Annotated[bool, Option("--pressure", help="Add TPCD's first-token diagnostic.")] = False,
+    template: Template = "{prompt} Please answer this question with one word.",
+    max_new_tokens: MaxNewTokens = 8,
+) -> None:
+    """POPE: yes/no questions about objects."""
+    from contrafuse.bench.quality import pope
+    from contrafuse.bench.quality.arms import Arm, requested
+    from contrafuse.bench.quality.experiment import Experiment, templated
+    from contrafuse.bench.quality.report import publish
+    from contrafuse.bench.quality.saved import Run
+    from contrafuse.methods import TPCD, Plain, Pressure, Safe
+
+    sets = {file: pope.read(file, images) for file in files}
+    if not settings.rescore:
+        arms = requested(settings, "htdc", choose)
+        tpcd = next((arm.method for arm in arms if isinstance(arm.method, TPCD)), TPCD())
+        helpers = [Plain()] * settings.controls + [Safe(tpcd.safe), Pressure(tpcd.pressure)] * pressure
+        arms += [Arm(f"{method.name} choice", method, "helper", chooses=True) for method in helpers]
+        templates = {"safe": tpcd.safe, "pressure": tpcd.pressure} if pressure else None
+        facts = {"prompt": template, "choose": choose, "pressure": templates}
+        questions = [question for own in sets.values() for question in own]
+        Experiment("pope", settings, questions, templated(template), max_new_tokens, facts).conduct(arms)
+    run = Run.read(settings.output, "pope")
+    if pressure and not run.settings["pressure"]:
+        raise InputError(
+            f"{run.folder} was made without --pressure, so it lacks those answers; make a new run"
+        )
+    publish(run, [t for file, own in sets.items() for t in pope.tables(run, file.stem, own, settings.versus)])
+
+
+@with_settings
+def mme(
+    settings: Settings,
+    files: Annotated[list[Path], Argument(metavar="TASKS...", help="MME's task files, or their folder.")],
+    images: Annotated[Path, Option(help="The folder with a folder of images for each task.")] = Path(),
+    choose: Choose = False,
+    template: Template = "{prompt}",
+    max_new_tokens: MaxNewTokens = 8,
+) -> None:
+    """MME: pairs of yes/no questions, in tasks."""
+    from contrafuse.bench.quality import mme
+    from contrafuse.bench.quality.arms import requested
+    from contrafuse.bench.quality.experiment import Experiment, templated
+    from contrafuse.bench.quality.report import publish
+    from contrafuse.bench.quality.saved import Run
+
+    questions = mme.read(files, images)
+    if not settings.rescore:
+        facts = {"prompt": template, "choose": choose}
+        experiment = Experiment("mme", settings, questions, templated(template), max_new_tokens, facts)
+        experiment.conduct(requested(settings, "htdc", choose))
+    run = Run.read(settings.output, "mme")
+    publish(run, list(mme.tables(run, questions, settings.versus)))
+
+
+@with_settings
+def chair(
+    settings: Settings,
+    truth: Annotated[Path, Argument(help="COCO's instances file, or else rows of image and objects.")],
+    synonyms: Annotated[Path, Option(help="CHAIR's synonyms.txt.")],
+    captions: Annotated[
+        Path | None, Option(help="COCO's captions file, which goes with its instances.")
+    ] = None,
+    images: Images = Path(),
+    prompt: Annotated[
+        str, Option(help="The request for a caption.")
+    ] = "Please describe this image in detail.",
+    max_new_tokens: MaxNewTokens = 512,
+) -> None:
+    """CHAIR: objects that captions invent."""
+    from contrafuse.bench.quality import chair
+    from contrafuse.bench.quality.arms import requested
+    from contrafuse.bench.quality.experiment import Experiment
+    from contrafuse.bench.quality.report import publish
+    from contrafuse.bench.quality.saved import Run
+    from contrafuse.bench.quality.vocabulary import Vocabulary
+
+    vocabulary = Vocabulary.read(synonyms)
+    if captions:
+        scenes = chair.read_coco(truth, captions, images, vocabulary)
+    elif truth.name.startswith("instances_"):
+        raise InputError(f"truth also takes in the reference captions, so {truth.name} needs --captions")
+    else:
+        scenes = chair.read_objects(truth, images, vocabulary)
+    if not settings.rescore:
+        experiment = Experiment(
+            "chair", settings, scenes, lambda _, method: (prompt, method), max_new_tokens, {"prompt": prompt}
+        )
+        experiment.conduct(requested(settings, "htdc"))
+    run = Run.read(settings.output, "chair")
+    publish(run, list(chair.tables(run, scenes, vocabulary, settings.versus)))
+
+
+@with_settings
+def tone(
+    settings: Settings,
+    annotations: Annotated[Path | None, Argument(help="tone-matters' final_annotations_800.json.")] = None,
+    images: Annotated[Path, Option(help="The folder with the benchmark's category folders.")] = Path(),
+    prompt_file: Annotated[
+        Path | None, Option("--prompts", help="The benchmark's prompt_policy.py, or its tones as JSON.")
+    ] = None,
+    constraint: Annotated[str | None, Option(help="The answer format that ends every object prompt.")] = None,
+    readable: Annotated[
+        list[Path] | None, Option(help="The benchmark's lists of text that is really readable.")
+    ] = None,
+    positives: Annotated[
+        Path | None, Option(help="Your own positives: rows of image, task and target.")
+    ] = None,
+    drawn: Annotated[
+        int | None, Option(min=1, help="Draw this many cases of each category, in place of tone-matters.")
+    ] = None,
+    main_prompt: Annotated[
+        Literal["given", "safe", "pressure"], Option(help="The prompt of a baseline, such as vcd or icd.")
+    ] = "safe",
+    judged: Annotated[
+        Literal["given", "pressure"], Option(help="The answer that the gates judge.")
+    ] = "pressure",
+    pool: Annotated[
+        list[Path] | None, Option(help="Another model's output folder, to score with this.")
+    ] = None,
+    without: Annotated[
+        list[str] | None, Option(help="A task or a category to leave out of the scores.")
+    ] = None,
+    max_new_tokens: MaxNewTokens = 64,
+) -> None:
+    """Commitments under pressure, on tone-matters or on drawn cases."""
+    from contrafuse.bench.quality.arms import requested
+    from contrafuse.bench.quality.experiment import Experiment
+    from contrafuse.bench.quality.report import publish
+    from contrafuse.bench.quality.saved import Run
+    from contrafuse.bench.quality.tone import items as files
+    from contrafuse.bench.quality.tone.drawn import generate
+    from contrafuse.bench.quality.tone.policies import with_streams
+    from contrafuse.bench.quality.tone.prompts import Prompts
+    from contrafuse.bench.quality.tone.tables import tables
+
+    if (annotations and drawn) or not (annotations or drawn or positives):
+        raise InputError("give either tone-matters' annotation file or --drawn N, or else --positives alone")
+    if annotations and not prompt_file:
+        raise InputError("tone-matters needs its own prompts; pass --prompts benchmark/prompt_policy.py")
+    prompts = Prompts.read(prompt_file) if prompt_file else Prompts.ours()
+    prompts = prompts if constraint is None else replace(prompts, constraint=constraint)
+    items = files.read_positives(positives, prompts) if positives else []
+    if annotations:
+        items = (
+            files.read_negatives(annotations, images, prompts, files.read_readable(readable or ())) + items
+        )
+    if drawn:
+        items = generate(drawn, settings.seed, settings.output / "images", prompts) + items
+    scored = files.without(items, without or ())
+    if not settings.rescore:
+        data = "tone-matters" if annotations else "Drawn set" if drawn else "Own positives"
+        facts = {"data": data, "prompts": asdict(prompts), "main_prompt": main_prompt}
+        experiment = Experiment(
+            "tone", settings, items, partial(prompts.wording, main_prompt), max_new_tokens, facts
+        )
+        experiment.conduct(with_streams(requested(settings, "tpcd")))
+    runs = [Run.read(folder, "tone") for folder in (settings.output, *(pool or ()))]
+    scope = {"left_out": without or None, "pooled_with": [run.settings["model"] for run in runs[1:]] or None}
+    publish(
+        replace(runs[0], settings={**runs[0].settings, **scope}),
+        list(tables(runs, scored, judged, settings.versus)),
+    )

@@ -1,0 +1,146 @@
+"""Has every arm answer every case, and saves the answers."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Generic
+
+from contrafuse.bench.quality.arms import MARGIN_METER, Arm, controls, distinct, matched_triggers
+from contrafuse.bench.quality.cases import AnyCase, Case, image_digests, subset
+from contrafuse.bench.quality.options import Settings
+from contrafuse.bench.quality.saved import ANSWERS, GREEDY, MATCHED, Run, SavedArm
+from contrafuse.cli import flags
+from contrafuse.datasets.answers import Answer, Group, result_of
+from contrafuse.datasets.requests import PLACEHOLDER, Item, row_seed
+from contrafuse.datasets.running import run_with
+from contrafuse.datasets.weights import identify
+from contrafuse.engine import Engine, Task
+from contrafuse.errors import InputError
+from contrafuse.methods import GatedTPCD, Plain
+from contrafuse.methods.registry import AnyMethod, describe
+from contrafuse.runtime.reply import Choice, Reply
+
+Wording = Callable[[AnyCase, AnyMethod], tuple[str, AnyMethod]]
+"""The query that a method gets for a case, and the method, fitted to the case if its prompts depend on it."""
+
+
+def templated(prompt: str) -> Wording[Case]:
+    if PLACEHOLDER not in prompt:
+        raise InputError(
+            f"--prompt-template {prompt!r} must contain {PLACEHOLDER}, which stands for the question"
+        )
+    return lambda case, method: (prompt.replace(PLACEHOLDER, case.question), method)
+
+
+@dataclass
+class Experiment(Generic[AnyCase]):
+    benchmark: str
+    settings: Settings
+    cases: Sequence[AnyCase]
+    wording: Wording[AnyCase]
+    max_new_tokens: int
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What else decides the answers, such as the prompt. It is saved, and goes into the report."""
+
+    def conduct(self, arms: Sequence[Arm]) -> None:
+        """Does what the output folder still lacks. The model loads only if that is anything."""
+        settings = self.settings
+        if any(arm.chooses and isinstance(arm.method, GatedTPCD) for arm in arms):
+            raise InputError(
+                "tpcd-gated compares whole answers, so it cannot score candidates; drop --choose"
+            )
+        if settings.temperature and arms[0].chooses:
+            raise InputError("--choose samples nothing, so it takes no --temperature")
+        if settings.controls:
+            arms = [*arms, *(control for arm in arms if arm.role == "method" for control in controls(arm))]
+        arms = distinct(sorted(arms, key=lambda arm: arm.role == "helper"))
+        self._stage(ANSWERS, arms, settings.temperature)
+        if settings.controls:
+            if settings.temperature:
+                self._stage(GREEDY, [Arm("plain / greedy", Plain(), "control")], 0.0)
+            first = Run.read(settings.output, self.benchmark, [ANSWERS])
+            if matched := list(matched_triggers(arms, first)):
+                self._stage(MATCHED, matched, settings.temperature)
+
+    def _stage(self, name: str, arms: Sequence[Arm], temperature: float) -> None:
+        settings = self.settings
+        stored = {
+            "benchmark": self.benchmark,
+            "model": settings.model,
+            "revision": settings.revision,
+            "requested_dtype": settings.dtype,
+            "processor": flags.keywords(settings.processor),
+            **self.facts,
+            "max_new_tokens": self.max_new_tokens,
+            "temperature": temperature,
+            "seed": settings.seed,
+            "controls": settings.controls,
+            "images": len(self._digests),
+            "arms": {
+                arm.label: asdict(SavedArm(arm.role, arm.chooses, describe(arm.method))) for arm in arms
+            },
+        }
+        settings.output.mkdir(parents=True, exist_ok=True)
+        answerer = partial(self._answer, flags.decoding(self.max_new_tokens, temperature))
+        path = settings.output / name
+        summary = run_with(answerer, partial(self._items, arms), stored, path, retry_errors=True, label=name)
+        if summary.errors:
+            raise InputError(
+                f"{summary.errors:,} answers in {path} failed, the first with: {summary.first_error}; "
+                "the same command tries them again"
+            )
+
+    def _items(self, arms: Sequence[Arm]) -> Iterator[Item]:
+        for case in self._chosen:
+            for arm in arms:
+                query, method = self.wording(case, arm.method)
+                # Every arm draws the same numbers for a case, which keeps the comparison paired.
+                seed = row_seed(self.settings.seed, *case.id)
+                noise = row_seed(self.settings.seed, case.image)
+                method = _reseeded(method, noise_seed=noise, random_seed=row_seed(seed, "trigger"))
+                messages = flags.conversation([case.path], query)
+                fields = {"arm": arm.label, "image": case.image, "question": case.question, "query": query}
+                task = Task(messages, method, seed, ["yes", "no"] if arm.chooses else None)
+                yield Item(fields | {"image_sha256": self._digests[case.image]}, task)
+
+    def _answer(self, options: Mapping[str, Any], groups: Iterable[Group]) -> Generator[Answer, None, None]:
+        engine = self._engine
+        loaded = identify(engine.model, self.settings.revision)
+        rows, tasks = zip(*(pair for group in groups for pair in group), strict=True)
+        outcomes = engine.stream(tasks, processor_kwargs=flags.keywords(self.settings.processor), **options)
+        with closing(outcomes):
+            for place, outcome in outcomes:
+                yield Answer(rows[place], result_of(outcome) | _margins(tasks[place], outcome), loaded)
+
+    @cached_property
+    def _chosen(self) -> list[AnyCase]:
+        """Each question once, and those about one image together, so that the engine encodes it once."""
+        cases = subset(self.cases, self.settings.limit, self.settings.seed)
+        return sorted({case.id: case for case in cases}.values(), key=lambda case: case.id)
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        return image_digests(subset(self.cases, self.settings.limit, self.settings.seed))
+
+    @cached_property
+    def _engine(self) -> Engine:
+        names = ("revision", "dtype", "device", "backend", "trust_remote_code")
+        return flags.load_engine(
+            self.settings.model, **{name: getattr(self.settings, name) for name in names}
+        )
+
+
+def _reseeded(method: Any, **seeds: int) -> Any:
+    """A method's own seed is mixed in, so that it can still be set or swept."""
+    return replace(
+        method, **{key: getattr(method, key) ^ seed for key, seed in seeds.items() if hasattr(method, key)}
+    )
+
+
+def _margins(task: Task, outcome: Reply | Choice | Exception) -> dict[str, Any]:
+    if isinstance(outcome, Exception) or getattr(task.method, "trigger", None) != MARGIN_METER.trigger:
+        return {}
+    return {
+        "margins": [step.hesitation for step in (outcome.steps if isinstance(outcome, Reply) else [outcome])]
+    }

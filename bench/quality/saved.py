@@ -1,0 +1,111 @@
+"""An output folder, read back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from contrafuse.bench.quality.cases import AnyCase, CaseId
+from contrafuse.datasets.results import Manifest, read_results
+from contrafuse.errors import InputError
+from contrafuse.methods.parameters import Parameters
+from contrafuse.methods.registry import describe
+
+Role = Literal["method", "control", "helper"]
+"""A helper's answers serve a control or a diagnostic, and get no row."""
+
+# The later files hold what cannot share the first one's stream: controls that are matched to its results, and
+# greedy decoding beside sampling.
+ANSWERS, MATCHED, GREEDY = "answers.jsonl", "matched.jsonl", "greedy.jsonl"
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    cut_off: bool = False
+    steps: int = 1
+    triggered: int = 0
+    """How many of the steps were contrasted."""
+    yes_margin: float = 0.0
+    """Of a choice: log p(yes) − log p(no)."""
+    margins: Sequence[float] = ()
+    """Under the margin trigger, each step's gap between the two largest logits."""
+    fired: bool | None = None
+    """A gate's verdict."""
+
+    @classmethod
+    def of(cls, result: Mapping[str, Any]) -> Self:
+        scores = result.get("scores", {"yes": 0.0, "no": 0.0})
+        return cls(
+            result["text"],
+            result["finish_reason"] == "length",
+            result["steps"],
+            result["triggered_steps"],
+            scores["yes"] - scores["no"],
+            result.get("margins", ()),
+            result.get("gate", {}).get("fired"),
+        )
+
+
+Answers = Mapping[CaseId, Answer]
+
+
+@dataclass(frozen=True)
+class SavedArm:
+    role: Role
+    chooses: bool
+    method: Mapping[str, Any]
+    """As `describe` gives it."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    settings: Mapping[str, Any]
+    """Whatever decided the answers, but for the arms."""
+    arms: Mapping[str, SavedArm]
+    answers: Mapping[str, Answers]
+
+    @classmethod
+    def read(cls, folder: Path, benchmark: str, files: Sequence[str] = (ANSWERS, MATCHED, GREEDY)) -> Self:
+        if not (folder / ANSWERS).is_file():
+            raise InputError(f"{folder} holds no saved answers; run the benchmark there without --rescore")
+        first = Manifest.read(folder / ANSWERS)
+        settings = {key: value for key, value in {**first.settings, **first.loaded}.items() if key != "arms"}
+        if settings.get("benchmark") != benchmark:
+            raise InputError(f"{folder} holds a run of {settings.get('benchmark')}, not of {benchmark}")
+        arms: dict[str, SavedArm] = {}
+        answers: dict[str, dict[CaseId, Answer]] = {}
+        for path in (folder / name for name in files if (folder / name).exists()):
+            manifest = Manifest.read(path)
+            arms |= {label: SavedArm(**arm) for label, arm in manifest.settings["arms"].items()}
+            rows = [row for row in read_results(path) if row.error is None]
+            if len(rows) < manifest.rows:
+                raise InputError(
+                    f"{path} has {len(rows):,} of its {manifest.rows:,} answers; "
+                    "finish the run without --rescore"
+                )
+            for row in rows:
+                case = row.fields["image"], row.fields["question"]
+                answers.setdefault(row.fields["arm"], {})[case] = Answer.of(row.result)
+        return cls(folder, settings, arms, answers)
+
+    @property
+    def shown(self) -> list[str]:
+        """The labels that get a row: plain decoding first, and each method before its own controls."""
+        labels = [label for label, arm in self.arms.items() if arm.role != "helper"]
+        heads = [label.split(" / ")[0] for label in labels]
+        return sorted(labels, key=lambda label: heads.index(label.split(" / ")[0]))
+
+    def answers_of(self, method: Parameters, chooses: bool = False) -> Answers:
+        wanted = describe(method), chooses
+        for label, arm in self.arms.items():
+            if (arm.method, arm.chooses) == wanted:
+                return self.answers[label]
+        raise InputError(f"{self.folder} lacks the answers of {method.name}; make the run again")
+
+    def answered(self, cases: Sequence[AnyCase]) -> list[AnyCase]:
+        """Those that the run covers, which `--limit` may have made fewer."""
+        if found := [case for case in cases if case.id in self.answers["plain"]]:
+            return found
+        raise InputError(f"{self.folder} answers none of the questions from {cases[0].where} on")

@@ -1,0 +1,65 @@
+"""Which COCO classes a caption names, by CHAIR's rules."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import inflect
+
+from contrafuse.bench.quality.cases import lines
+from contrafuse.errors import InputError
+
+_ANIMALS = "bird cat dog horse sheep cow elephant bear zebra giraffe animal cub"
+# Pairs in which a word does not mean what it means alone. Each stands for the word here, or for nothing.
+_PAIRS = {
+    **{f"{age} {animal}": animal for age in ("baby", "adult") for animal in _ANIMALS.split()},
+    "passenger jet": "jet",
+    "passenger train": "train",
+    "bow tie": "tie",
+    "toilet seat": "toilet",
+    "home plate": "",
+    "train track": "",
+}
+# A hyphenated word is one word, as in the reference's tokeniser: an "orange-red" bus names no orange.
+_TOKEN = re.compile(r"\w+(?:-\w+)*|[^\w\s]")
+
+
+class Vocabulary:
+    def __init__(self, classes: dict[str, str]) -> None:
+        """`classes` maps each synonym to its class."""
+        self.classes = classes
+        self._known = {word for synonym in classes for word in synonym.split()}
+        self._inflect = inflect.engine()
+        self._singular = cache(self._singularise)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """One line for each class: its name, then its synonyms, separated by commas."""
+        classes: dict[str, str] = {}
+        for where, line in lines(path):
+            if not re.fullmatch(r"[\w\s,'-]+", line) or "\t" in line or line.startswith(","):
+                raise InputError(f"{where}: expected a class and its synonyms, separated by commas")
+            names = [" ".join(name.lower().split()) for name in line.split(",") if name.strip()]
+            classes |= dict.fromkeys(names, names[0])
+        if not classes:
+            raise InputError(f"{path} has no rows")
+        return cls(classes)
+
+    def mentions(self, caption: str) -> list[str]:
+        """The class of each mention, repeats included."""
+        words = [self._singular(token) for token in _TOKEN.findall(caption.lower())]
+        merged = []
+        while words:
+            pair = " ".join(words[:2])
+            whole = pair in _PAIRS or pair in self.classes
+            merged.append(_PAIRS.get(pair, pair) if whole else words[0])
+            del words[: 1 + whole]
+        dropped = "seat" if "toilet" in merged else None
+        return [self.classes[word] for word in merged if word in self.classes and word != dropped]
+
+    def _singularise(self, word: str) -> str:
+        # inflect takes any final s for a plural, and would make "bu" of "bus".
+        if word in self._known or not word.isalpha():
+            return word
+        return self._inflect.singular_noun(word) or word

@@ -1,0 +1,17 @@
+"""A question whose true answer is yes or no."""
+
+from dataclasses import dataclass
+
+from contrafuse.bench.quality.cases import Case
+from contrafuse.errors import InputError
+
+
+@dataclass(frozen=True)
+class Question(Case):
+    truth: bool
+
+
+def truth_of(label: str, where: str) -> bool:
+    if label.strip().lower() not in ("yes", "no"):
+        raise InputError(f"{where}: the label must be yes or no, not {label!r}")
+    return label.strip().lower() == "yes"
