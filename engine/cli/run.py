@@ -115,6 +115,4 @@ def _report(summary: "Summary", output: Path, hesitates: bool) -> None:
             "`contrafuse calibrate` finds a trigger_center for this model and data"
         )
     if summary.errors:
-        note(
-            f"error: {summary.errors:,} failed, which --retry-errors tries again. First, {summary.first_error}"
-        )
+        note(f"error: {summary.errors:,} failed (see --retry-errors); the first is {summary.first_error}")

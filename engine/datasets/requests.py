@@ -68,8 +68,8 @@ class Requests:
         if row.fault:
             raise InputError(row.fault)
         messages, sources = chat.normalize(_conversation(row), str)
-        identity = row.get("id", "question_id")
-        seed = row_seed(self.seed, str(identity).strip(), messages, sources)
+        names = [str(name).strip() for name in (row.get("id", "question_id"), *sources)]
+        seed = row_seed(self.seed, names, messages)
         if self.template != PLACEHOLDER:
             at, run = chat.find_query(messages)
             query = "".join(part["text"] for part in messages[at]["content"][run])

@@ -113,8 +113,17 @@ def read_results(output: Path) -> Iterator[Saved]:
         for number, line in enumerate(file, 1):
             if row := Saved.decode(line):
                 yield row
-            elif line.endswith(b"\n") or not line.startswith((b"{", b"\0")):
+            elif not _is_torn(line):
                 raise InputError(
                     f"{output}, line {number}: not a row that contrafuse wrote; "
                     "remove it and the lines after it, or name another output"
                 )
+
+
+def _is_torn(line: bytes) -> bool:
+    """The start of a row, or the zeros that a power cut can leave."""
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return line.startswith((b"{", b"\0")) and not line.endswith(b"\n")
+    return False

@@ -47,7 +47,7 @@ class Contrafuse(lmms):  # type: ignore[misc]
         `batch_size` has no meaning under continuous batching, but lmms-eval always passes it.
         """
         super().__init__()
-        loading = {"max_batch": int(max_batch_size)} if max_batch_size else {}
+        loading: dict[str, Any] = {"max_batch": int(max_batch_size)} if max_batch_size else {}
         loading |= {key: settings.pop(key) for key in _LOADING if key in settings}
         self._processor_kwargs = {
             key.removeprefix("processor."): literal(str(settings.pop(key)))
