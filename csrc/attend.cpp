@@ -10,7 +10,7 @@
 namespace contrafuse::ISA {
 namespace {
 
-constexpr Size kFewQueries = kLanes == 16 ? 15 : 7;  // of a run, for each KV head
+constexpr Size kFewQueries = 15;  // of a run, for each KV head
 
 struct Run {
   Size token, tokens;
@@ -74,16 +74,21 @@ class Pass {
   }
 
   T* pool(const Array& array, Size kv_head, Size slot = 0) const { return row_of<T>(array, slot, kv_head); }
-  T* head_of(const Array& array, Size token, Size head) const { return row_of<T>(array, token) + head * dim_; }
+  T* head_of(const Array& array, Size token, Size head) const {
+    return row_of<T>(array, token) + head * dim_;
+  }
   bool is_short(const Run& run) const { return run.tokens == 1 || run.tokens * group_ <= kFewQueries; }
 
   void rotate(const T* from, const Norm& norm, Size token, float* spare, T* to) const {
-    if (norm.weight.data) normalize(from, row_of<T>(norm.weight), norm.eps, dim_, spare);
-    else convert(from, dim_, spare);
+    if (norm.weight.data)
+      normalize(from, row_of<T>(norm.weight), norm.eps, dim_, spare);
+    else
+      convert(from, dim_, spare);
     const Size half = dim_ / 2;
     for (Size i = 0; i < half; i += kLanes) {
       const Size n = half - i;
-      const Vec cos = load(row_of<float>(job_.cos, token) + i, n), sin = load(row_of<float>(job_.sin, token) + i, n);
+      const Vec cos = load(row_of<float>(job_.cos, token) + i, n),
+                sin = load(row_of<float>(job_.sin, token) + i, n);
       const Vec low = load(spare + i, n), high = load(spare + half + i, n);
       store(to + i, low * cos - high * sin, n);
       store(to + half + i, high * cos + low * sin, n);
@@ -91,7 +96,8 @@ class Pass {
   }
 
   void store_tokens() const {
-    const Size tokens = job_.qkv.rows, size = ceil_div(tokens, threads_for(tokens * job_.qkv.columns, threads_));
+    const Size tokens = job_.qkv.rows,
+               size = ceil_div(tokens, threads_for(tokens * job_.qkv.columns, threads_));
     parallel_for(threads_, ceil_div(tokens, size), [&](Size task) {
       Scratch<float> spare(dim_);
       const Run* run = runs_;
@@ -115,7 +121,8 @@ class Pass {
       Size begin, count;
     };
     Size total = 0, count = 0;
-    for (const Run* run = runs_; run < runs_ + count_; ++run) total += is_short(*run) ? 0 : run->tokens * group_;
+    for (const Run* run = runs_; run < runs_ + count_; ++run)
+      total += is_short(*run) ? 0 : run->tokens * group_;
     if (!total) return;
     const Size size = flash_queries(total * kv_heads_, threads_);
     Scratch<Task> tasks(total / size + count_);
@@ -143,8 +150,8 @@ class Pass {
     Size count = 0;
     for (const Run* run = runs_; run < runs_ + count_; ++run)
       for (Size t = 0; is_short(*run) && t < run->tokens; ++t)
-        tokens[count++] = {head_of(job_.qkv, run->token + t, 0), head_of(job_.out, run->token + t, 0), run->slots,
-                           run->cached + t + 1};
+        tokens[count++] = {head_of(job_.qkv, run->token + t, 0), head_of(job_.out, run->token + t, 0),
+                           run->slots, run->cached + t + 1};
     if (count) Decoding<T>(job_, tokens, count, threads_).run();
   }
 
@@ -158,8 +165,10 @@ class Pass {
 }  // namespace
 
 void attend(const Attend& job, int threads) {
-  if (job.keys.dtype == Dtype::bfloat16) Pass<bf16>(job, threads).run();
-  else Pass<float>(job, threads).run();
+  if (job.keys.dtype == Dtype::bfloat16)
+    Pass<bf16>(job, threads).run();
+  else
+    Pass<float>(job, threads).run();
 }
 
 }  // namespace contrafuse::ISA

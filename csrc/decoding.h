@@ -106,7 +106,8 @@ class Decoding {
         for (Size i = 0; i < stretch->pieces; ++i) {
           const Size begin = stretch->length * i / stretch->pieces;
           const Size length = stretch->length * (i + 1) / stretch->pieces - begin;
-          const Size cost = length * (stretch->count * group_ + 4);  // reading a key is worth some four queries
+          const Size cost =
+              length * (stretch->count * group_ + 4);  // reading a key is worth some four queries
           const Piece<T> piece{row_of<T>(job_.keys, 0, h), row_of<T>(job_.values, 0, h),
                                stretch->tokens->slots + stretch->begin + begin, length};
           tasks[count++] = {stretch, h, stretch->first_piece + i, piece, total + cost / 2};
@@ -128,7 +129,8 @@ class Decoding {
   void attend_task(const Task& task, const Piece<T>& next, float* results) const {
     Scratch<PieceQuery<T>> queries(task.stretch->count * group_);
     Size count = 0;
-    for (const Token<T>* token = task.stretch->tokens; token < task.stretch->tokens + task.stretch->count; ++token)
+    for (const Token<T>* token = task.stretch->tokens; token < task.stretch->tokens + task.stretch->count;
+         ++token)
       for (Size h = task.kv_head * group_; h < (task.kv_head + 1) * group_; ++h)
         queries[count++] = {token->q + h * dim_,
                             results + (token->partial + task.index) * stride_ + h * partial_size(dim_)};

@@ -75,7 +75,8 @@ class Flash {
       Vec* const mixed = mixed_ + g * channels_;
       const Vec inverse = 1 / lanes_[g].total;
       for (Size c = 0; c < dim_; ++c) mixed[c] *= inverse;
-      unpack_group(mixed, dim_, [&](int t, Size c, Vec y) INLINED { store(query(g, t).out + c, y, dim_ - c); });
+      unpack_group(mixed, dim_,
+                   [&](int t, Size c, Vec y) INLINED { store(query(g, t).out + c, y, dim_ - c); });
     }
   }
 
@@ -87,7 +88,9 @@ class Flash {
   };
 
   // Spare lanes repeat the last query.
-  const Query<T>& query(Size group, int lane) const { return queries_[min(group * kLanes + lane, count_ - 1)]; }
+  const Query<T>& query(Size group, int lane) const {
+    return queries_[min(group * kLanes + lane, count_ - 1)];
+  }
 
   // Positions past the end repeat the last one, and are masked.
   void stage_block(const Context<T>& context, Size begin, Size length) {
@@ -103,8 +106,8 @@ class Flash {
     }
   }
 
-  // Adds the first `keys` of the staged block to a panel's softmax and output. Each stage is a function of its
-  // own, since a tile leaves no registers for another stage's constants.
+  // Adds the first `keys` of the staged block to a panel's softmax and output. Each stage is a function of
+  // its own, since a tile leaves no registers for another stage's constants.
   template <int Groups>
   void absorb(Size group, Size begin, Size keys) {
     score<Groups>(group, keys);
@@ -120,7 +123,8 @@ class Flash {
       Vec* const scores = scores_ + j;
       OuterTile<T, Groups> tile;
       clear(tile.totals);
-      tile.add([&](int r, Size k) INLINED { return splat_word(rows + r * words, k); }, packed_ + group * words, words, 0, depth);
+      tile.add([&](int r, Size k) INLINED { return splat_word(rows + r * words, k); },
+               packed_ + group * words, words, 0, depth);
       const Vec scale = splat(scale_);
       tile.each([&](Vec& total, int r, int g) INLINED { scores[g * kScoreStride + r] = total * scale; });
     }
@@ -132,11 +136,12 @@ class Flash {
     const Lanes* const lanes = lanes_ + group;
     for (Size c = 0; c < dim_; c += kOuterRows) {
       Vec* mixed[Groups];
-      UNROLLED for (int g = 0; g < Groups; ++g) mixed[g] = mixed_ + (group + g) * channels + c;
+      UNROLLED_FOR (int g = 0; g < Groups; ++g) mixed[g] = mixed_ + (group + g) * channels + c;
       const float* const columns = values_ + c;
       OuterTile<T, Groups> tile;
       tile.each([&](Vec& total, int r, int g) INLINED { total = mixed[g][r] * lanes[g].decay; });
-      tile.add([&](int r, Size k) INLINED { return splat_word(columns + k * channels, r); }, scores_, kScoreStride, 0, keys / kPerWord<T>);
+      tile.add([&](int r, Size k) INLINED { return splat_word(columns + k * channels, r); }, scores_,
+               kScoreStride, 0, keys / kPerWord<T>);
       tile.each([&](Vec& total, int r, int g) INLINED { mixed[g][r] = total; });
     }
   }

@@ -75,12 +75,12 @@ void pop_scratch();
 // Calls body(context, i) for each i below `tasks`; a free thread takes the next one.
 void run_tasks(int threads, Size tasks, void (*body)(const void*, Size), const void* context);
 
-#define CONTRAFUSE_DECLARE_KERNELS(isa)                  \
-  namespace isa {                                        \
-  void project(const Projection&, int threads);          \
-  void attend(const Attend&, int threads);               \
+#define CONTRAFUSE_DECLARE_KERNELS(isa)                   \
+  namespace isa {                                         \
+  void project(const Projection&, int threads);           \
+  void attend(const Attend&, int threads);                \
   void full_attention(const FullAttention&, int threads); \
-  void step(const Step&, int threads);                   \
+  void step(const Step&, int threads);                    \
   }
 
 CONTRAFUSE_DECLARE_KERNELS(avx512bf16)

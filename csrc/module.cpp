@@ -20,7 +20,7 @@ struct Kernels {
 };
 
 #define KERNELS(isa, condition) \
-  { #isa, []() -> bool { return condition; }, isa::project, isa::attend, isa::full_attention, isa::step }
+  {#isa, []() -> bool { return condition; }, isa::project, isa::attend, isa::full_attention, isa::step}
 #define HAS __builtin_cpu_supports
 
 const Kernels kKernels[] = {
@@ -59,7 +59,8 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
 
   std::vector<Linear> linears;
   for (Size i = 0; i + 1 < PyTuple_Size(pairs); i += 2)
-    linears.push_back({arrays.contiguous(PyTuple_GetItem(pairs, i), 2), arrays.contiguous(PyTuple_GetItem(pairs, i + 1), 1)});
+    linears.push_back({arrays.contiguous(PyTuple_GetItem(pairs, i), 2),
+                       arrays.contiguous(PyTuple_GetItem(pairs, i + 1), 1)});
   REQUIRE(!linears.empty() && has_model_dtype(linears[0].weight));
   const Dtype dtype = linears[0].weight.dtype;
   const Size tokens = job.x.rows, inputs = linears[0].weight.columns;
@@ -74,7 +75,8 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   }
   REQUIRE(is_or_absent(job.norm.weight, dtype, 1, inputs));
   REQUIRE(is(job.x, job.norm.weight.data ? Dtype::float32 : dtype, tokens, inputs));
-  REQUIRE(is(job.out, Dtype::float32, tokens, outputs) || (job.finish != Finish::add && is(job.out, dtype, tokens, outputs)));
+  REQUIRE(is(job.out, Dtype::float32, tokens, outputs) ||
+          (job.finish != Finish::add && is(job.out, dtype, tokens, outputs)));
   return [kernel = kernels.project, job, linears](int threads) {
     Projection complete = job;
     complete.linears = linears.data();
@@ -85,11 +87,21 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
 Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   PyObject *qkv, *table, *rows, *indices, *cos, *sin, *keys, *values, *q_norm, *k_norm, *out;
   float q_eps, k_eps, scale;
-  parse(arguments, "OOOOOOOOfOfOfO", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale, &q_norm, &q_eps,
-        &k_norm, &k_eps, &out);
+  parse(arguments, "OOOOOOOOfOfOfO", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
+        &q_norm, &q_eps, &k_norm, &k_eps, &out);
   const auto take = [&](PyObject* object, int axes) { return arrays.contiguous(object, axes); };
-  const Attend job{take(qkv, 2),  take(table, 2),  take(rows, 1), take(indices, 1),         take(cos, 2),             take(sin, 2),
-                   take(keys, 3), take(values, 3), take(out, 2),  {take(q_norm, 1), q_eps}, {take(k_norm, 1), k_eps}, scale};
+  const Attend job{take(qkv, 2),
+                   take(table, 2),
+                   take(rows, 1),
+                   take(indices, 1),
+                   take(cos, 2),
+                   take(sin, 2),
+                   take(keys, 3),
+                   take(values, 3),
+                   take(out, 2),
+                   {take(q_norm, 1), q_eps},
+                   {take(k_norm, 1), k_eps},
+                   scale};
   const Dtype dtype = job.keys.dtype;
   const Size tokens = job.qkv.rows, dim = job.keys.columns, kv_width = job.keys.layers * dim;
   REQUIRE(has_model_dtype(job.keys) && dim % 2 == 0);
@@ -107,11 +119,14 @@ Run bind_full_attention(const Kernels& kernels, PyObject* arguments, Arrays& arr
   PyObject *q, *k, *v, *out;
   float scale;
   parse(arguments, "OOOfO", &q, &k, &v, &scale, &out);
-  const FullAttention job{arrays.strided(q, 4), arrays.strided(k, 4), arrays.strided(v, 4), arrays.strided(out, 4), scale};
+  const FullAttention job{arrays.strided(q, 4), arrays.strided(k, 4), arrays.strided(v, 4),
+                          arrays.strided(out, 4), scale};
   const auto matches_q = [&](const Array& x, Size tokens) {
-    return is(x, job.q.dtype, tokens, job.q.columns) && x.batches == job.q.batches && x.layers == job.q.layers;
+    return is(x, job.q.dtype, tokens, job.q.columns) && x.batches == job.q.batches &&
+           x.layers == job.q.layers;
   };
-  REQUIRE(has_model_dtype(job.q) && job.q.batches && job.q.layers && job.q.rows && job.q.columns && job.k.rows);
+  REQUIRE(has_model_dtype(job.q) && job.q.batches && job.q.layers && job.q.rows && job.q.columns &&
+          job.k.rows);
   REQUIRE(matches_q(job.k, job.k.rows) && matches_q(job.v, job.k.rows) && matches_q(job.out, job.q.rows));
   return [kernel = kernels.full_attention, job](int threads) { kernel(job, threads); };
 }
@@ -120,12 +135,13 @@ Run bind_step(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   PyObject *main, *others, *table, *states, *head, *head_bias, *norm, *scores, *record;
   Size layers_at;
   float eps;
-  parse(arguments, "OOOnOOOOfOO", &main, &others, &table, &layers_at, &states, &head, &head_bias, &norm, &eps, &scores,
-        &record);
-  const Step job{arrays.strided(main, 2),           arrays.strided(others, 2),    arrays.contiguous(table, 2),
-                 layers_at,                         arrays.strided(states, 3),    arrays.contiguous(head, 2),
-                 arrays.contiguous(head_bias, 1),   {arrays.contiguous(norm, 1), eps}, arrays.contiguous(scores, 2),
-                 arrays.contiguous(record, 2)};
+  parse(arguments, "OOOnOOOOfOO", &main, &others, &table, &layers_at, &states, &head, &head_bias, &norm, &eps,
+        &scores, &record);
+  const Step job{arrays.strided(main, 2),         arrays.strided(others, 2),
+                 arrays.contiguous(table, 2),     layers_at,
+                 arrays.strided(states, 3),       arrays.contiguous(head, 2),
+                 arrays.contiguous(head_bias, 1), {arrays.contiguous(norm, 1), eps},
+                 arrays.contiguous(scores, 2),    arrays.contiguous(record, 2)};
   const Size rows = job.table.rows, vocabulary = job.main.columns, hidden = job.states.columns;
   REQUIRE(vocabulary > 0 && vocabulary <= 1 << 24);  // the record holds ids as float32
   REQUIRE(is_float(job.main, vocabulary) && (!job.others.rows || is_float(job.others, vocabulary)));
@@ -135,7 +151,8 @@ Run bind_step(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   REQUIRE(!job.head.data || (is_float(job.head, hidden) && job.head.rows == vocabulary));
   REQUIRE(!job.head_bias.data || is_float(job.head_bias, vocabulary));
   REQUIRE(!job.norm.weight.data || is_float(job.norm.weight, hidden));
-  REQUIRE(is_or_absent(job.scores, Dtype::float32, rows, vocabulary) && is(job.record, Dtype::float32, rows, kRecordColumns));
+  REQUIRE(is_or_absent(job.scores, Dtype::float32, rows, vocabulary) &&
+          is(job.record, Dtype::float32, rows, kRecordColumns));
   return [kernel = kernels.step, job](int threads) { kernel(job, threads); };
 }
 
@@ -203,7 +220,8 @@ PyObject* bind(PyObject*, PyObject* arguments) {
     auto bound = std::make_unique<Bound>();
     bound->run = binder(kernels_named(instruction_set), operands, bound->arrays);
     bound->count_threads = Py_NewRef(count_threads);
-    PyObject* const capsule = PyCapsule_New(bound.get(), nullptr, [](PyObject* self) { delete bound_of(self); });
+    PyObject* const capsule =
+        PyCapsule_New(bound.get(), nullptr, [](PyObject* self) { delete bound_of(self); });
     if (!capsule) return nullptr;
     bound.release();
     PyObject* const function = PyCFunction_New(&launch_method, capsule);
@@ -229,7 +247,8 @@ PyMethodDef methods[] = {
     {},
 };
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "contrafuse._cpu", "The native CPU ops.", 0, methods, {}, {}, {}, {}};
+PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, "contrafuse._cpu", "The native CPU ops.", 0, methods, {}, {}, {}, {}};
 
 }  // namespace
 }  // namespace contrafuse

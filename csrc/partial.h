@@ -37,12 +37,14 @@ ALWAYS_INLINE void mix_values(const PieceQuery<T>* queries, const Rows<T>& rows,
   Vec totals[Count][Width];
   clear(totals);
   for (Size j = 0; j < rows.length; j += kPerWord<T>) {
-    UNROLLED for (int i = 0; i < kPerWord<T>; ++i) prefetch_row(rows.next_keys[j + i] + channel, n);
+    UNROLLED_FOR (int i = 0; i < kPerWord<T>; ++i) prefetch_row(rows.next_keys[j + i] + channel, n);
     const T *upper = rows.values[j] + channel, *lower = rows.values[j + kPerWord<T> - 1] + channel;
-    accumulate<T>(totals, [&](int i) INLINED { return splat_word(weights + i * stride + j, 0); }, [&](int c) INLINED { return weave(upper + c * kLanes, lower + c * kLanes, n - c * kLanes); });
+    accumulate<T>(
+        totals, [&](int i) INLINED { return splat_word(weights + i * stride + j, 0); },
+        [&](int c) INLINED { return weave(upper + c * kLanes, lower + c * kLanes, n - c * kLanes); });
   }
-  UNROLLED for (int i = 0; i < Count; ++i)
-    UNROLLED for (int c = 0; c < Width; ++c)
+  UNROLLED_FOR (int i = 0; i < Count; ++i)
+    UNROLLED_FOR (int c = 0; c < Width; ++c)
       store(queries[i].partial + channel + c * kLanes, totals[i][c], n - c * kLanes);
 }
 
@@ -75,22 +77,23 @@ ALWAYS_INLINE void attend_tile(const PieceQuery<T>* queries, const Rows<T> rows,
   for (int i = 0; i < Count; ++i) stage(queries[i].q, dim, staged + i * vectors);
 
   for (Size j = 0; j < rows.length; j += kDotRows) {
-    UNROLLED for (int r = 0; r < kDotRows; ++r) prefetch_row(rows.values[j + r], dim);
+    UNROLLED_FOR (int r = 0; r < kDotRows; ++r) prefetch_row(rows.values[j + r], dim);
     float tile[Count][kDotRows];
     dot_tile<Count>(rows.keys + j, staged, dim, 0, tile);
-    UNROLLED for (int i = 0; i < Count; ++i) memcpy(scores + i * stride + j, tile[i], sizeof tile[i]);
+    UNROLLED_FOR (int i = 0; i < Count; ++i) memcpy(scores + i * stride + j, tile[i], sizeof tile[i]);
   }
   for (int i = 0; i < Count; ++i)
     weigh<T>(scores + i * stride, rows.length, scale, weights + i * stride, queries[i].partial + dim);
 
   Size c = 0;
-  for (; c + 4 * kLanes <= dim; c += 4 * kLanes) mix_values<Count, 4>(queries, rows, c, 4 * kLanes, weights, stride);
+  for (; c + 4 * kLanes <= dim; c += 4 * kLanes)
+    mix_values<Count, 4>(queries, rows, c, 4 * kLanes, weights, stride);
   for (; c < dim; c += kLanes) mix_values<Count, 1>(queries, rows, c, min(kLanes, dim - c), weights, stride);
 }
 
 template <class T>
-void attend_piece(const PieceQuery<T>* queries, Size count, const Piece<T>& piece, const Piece<T>& next, Size dim,
-                  float scale) {
+void attend_piece(const PieceQuery<T>* queries, Size count, const Piece<T>& piece, const Piece<T>& next,
+                  Size dim, float scale) {
   const Size padded = round_up(piece.length, kDotRows), together = even_part(count, kDotTokens);
   Scratch<const T*> lists(3 * padded);
   for (Size j = 0; j < padded; ++j) {
@@ -112,7 +115,8 @@ void attend_piece(const PieceQuery<T>* queries, Size count, const Piece<T>& piec
 template <class T>
 void merge_pieces(float* partials, Size count, Size stride, Size dim, T* out) {
   float peak = -kInfinity, total = 0;
-  for (Size i = 0; i < count; ++i) peak = partials[i * stride + dim] > peak ? partials[i * stride + dim] : peak;
+  for (Size i = 0; i < count; ++i)
+    peak = partials[i * stride + dim] > peak ? partials[i * stride + dim] : peak;
   for (Size i = 0; i < count; ++i) {
     float* const tail = partials + i * stride + dim;
     tail[0] = exp2(splat(tail[0] - peak))[0];
@@ -120,7 +124,8 @@ void merge_pieces(float* partials, Size count, Size stride, Size dim, T* out) {
   }
   for (Size c = 0; c < dim; c += kLanes) {
     Vec mixed = {};
-    for (Size i = 0; i < count; ++i) mixed += load(partials + i * stride + c, dim - c) * partials[i * stride + dim];
+    for (Size i = 0; i < count; ++i)
+      mixed += load(partials + i * stride + c, dim - c) * partials[i * stride + dim];
     store(out + c, mixed / total, dim - c);
   }
 }

@@ -9,11 +9,13 @@
 namespace contrafuse::ISA {
 namespace {
 
-constexpr Size kFewTokens = kLanes == 16 ? 12 : 6;
+// Up to kFewTokens go to the dot tile. So does a last group of up to kOddTokens, to spare idle lanes.
+constexpr Size kFewTokens = kLanes == 16 ? 13 : 31, kOddTokens = kLanes * 5 / 8;
 constexpr Size kDotSlab = 1024, kOuterSlab = 192;  // weight rows a task
 constexpr Size kPrefetchBytes = 2048;
 constexpr Size kBlockTokens = 192;
-constexpr Size kBlockBytes = 400 << 10;  // of packed tokens, which should stay in L2 while tiles pass over them
+constexpr Size kBlockBytes =
+    400 << 10;  // of packed tokens, which should stay in L2 while tiles pass over them
 
 // The weight rows of some output columns. A gate's slab has the gate's rows, then the up projection's.
 template <class T>
@@ -23,25 +25,27 @@ class Slab {
       : job_(job),
         begin_(begin),
         width_(min(width, job.out.columns - begin)),
-        size(job.finish == Finish::gate ? 2 * width_ : width_),
-        rows_(size),
-        bias_(size) {
+        size_(job.finish == Finish::gate ? 2 * width_ : width_),
+        rows_(size_),
+        bias_(size_) {
     if (job.finish == Finish::gate) {
       take(job.linears[0], begin, 0, width_);
       take(job.linears[1], begin, width_, width_);
       return;
     }
     Size at = 0;
-    for (const Linear* linear = job.linears; at < size; ++linear) {
-      const Size count = max(0, min(linear->weight.rows - begin, size - at));
+    for (const Linear* linear = job.linears; at < size_; ++linear) {
+      const Size count = max(0, min(linear->weight.rows - begin, size_ - at));
       if (count) take(*linear, begin, at, count);
       at += count;
       begin = max(0, begin - linear->weight.rows);
     }
   }
 
+  Size size() const { return size_; }
+
   // A tile that reaches past the end repeats the last row.
-  const T* row(Size i) const { return rows_[min(i, size - 1)]; }
+  const T* row(Size i) const { return rows_[min(i, size_ - 1)]; }
 
   void finish(Size token, const float* totals) const {
     const auto column = [&](Size i, Size n) INLINED { return load(totals + i, n) + load(bias_ + i, n); };
@@ -50,26 +54,26 @@ class Slab {
       const Size n = width_ - i;
       Vec y = column(i, n);
       if (job_.finish == Finish::add) y += load(wide + i, n);
-      if (job_.finish == Finish::gate) y = y / (1 + exp2(-max(splat(-128), y * kLog2E))) * column(width_ + i, n);
-      if (wide) store(wide + i, y, n);
-      else store(row_of<T>(job_.out, token) + begin_ + i, y, n);
+      if (job_.finish == Finish::gate)
+        y = y / (1 + exp2(-max(splat(-128), y * kLog2E))) * column(width_ + i, n);
+      if (wide)
+        store(wide + i, y, n);
+      else
+        store(row_of<T>(job_.out, token) + begin_ + i, y, n);
     }
   }
 
  private:
   void take(const Linear& linear, Size from, Size to, Size count) {
     for (Size i = 0; i < count; ++i) rows_[to + i] = row_of<T>(linear.weight, from + i);
-    if (linear.bias.data) convert(row_of<T>(linear.bias) + from, count, bias_ + to);
-    else memset(bias_ + to, 0, count * sizeof(float));
+    if (linear.bias.data)
+      convert(row_of<T>(linear.bias) + from, count, bias_ + to);
+    else
+      memset(bias_ + to, 0, count * sizeof(float));
   }
 
   const Projection& job_;
-  const Size begin_, width_;
-
- public:
-  const Size size;
-
- private:
+  const Size begin_, width_, size_;
   Scratch<const T*> rows_;
   Scratch<float> bias_;
 };
@@ -90,17 +94,17 @@ const T* input(const Projection& job, Size token, T* spare) {
   return spare;
 }
 
-// Bound by reading the weights. Every task normalises for itself, which is cheaper than a barrier.
+// The tokens from `begin` on. Bound by memory, so each task normalises for itself and saves a barrier.
 template <class T>
-void project_few(const Projection& job, const Slab<T>& slab) {
-  const Size tokens = job.x.rows, n = job.x.columns, stride = ceil_div(n, kPerVec<T>);
-  const Size run = ceil_div(slab.size, kDotRows), width = run * kDotRows;
+void project_few(const Projection& job, const Slab<T>& slab, Size begin) {
+  const Size tokens = job.x.rows - begin, n = job.x.columns, stride = ceil_div(n, kPerVec<T>);
+  const Size run = ceil_div(slab.size(), kDotRows), width = run * kDotRows;
   for (Size at = 0; at < kPrefetchBytes; at += kLine)
     for (int r = 0; r < kDotRows; ++r) prefetch(slab.row(r * run), at);
 
   Scratch<T> spare(n);
   Scratch<Vec> x(tokens * stride);
-  for (Size t = 0; t < tokens; ++t) stage(input<T>(job, t, spare), n, x + t * stride);
+  for (Size t = 0; t < tokens; ++t) stage(input<T>(job, begin + t, spare), n, x + t * stride);
 
   Scratch<float> totals(tokens * width);
   const Size together = even_part(tokens, kDotTokens), per_token = n * sizeof(T) / tokens;
@@ -112,11 +116,11 @@ void project_few(const Projection& job, const Slab<T>& slab) {
         float tile[count.value][kDotRows];
         // Later tokens find these rows in cache, and look further ahead to keep memory busy.
         dot_tile<count.value>(rows, x + t * stride, n, kPrefetchBytes + t * per_token, tile);
-        UNROLLED for (int u = 0; u < count.value; ++u)
-          UNROLLED for (int r = 0; r < kDotRows; ++r) totals[(t + u) * width + r * run + i] = tile[u][r];
+        UNROLLED_FOR (int u = 0; u < count.value; ++u)
+          UNROLLED_FOR (int r = 0; r < kDotRows; ++r) totals[(t + u) * width + r * run + i] = tile[u][r];
       });
   }
-  for (Size t = 0; t < tokens; ++t) slab.finish(t, totals + t * width);
+  for (Size t = 0; t < tokens; ++t) slab.finish(begin + t, totals + t * width);
 }
 
 // Some tokens, packed for the outer tile.
@@ -130,7 +134,7 @@ struct Block {
 template <class T>
 void multiply(const Slab<T>& slab, const Block& block, Size begin, Size n, Vec* totals) {
   constexpr Size words_per_line = kLine / sizeof(T) / kPerWord<T>;
-  const Size run = ceil_div(slab.size, kOuterRows), width = run * kOuterRows;
+  const Size run = ceil_div(slab.size(), kOuterRows), width = run * kOuterRows;
   const Size words = ceil_div(n, kPerWord<T>), stride = ceil_div(n, kPerVec<T>);
   const bool in_place = sizeof(Part<T>) == sizeof(T) && n % kPerWord<T> == 0;
   Scratch<Vec> staged(kOuterRows * stride);
@@ -161,14 +165,15 @@ void multiply(const Slab<T>& slab, const Block& block, Size begin, Size n, Vec* 
 // Bound by arithmetic.
 template <class T>
 void project_many(const Projection& job, const Slab<T>& slab, const Block& block) {
-  const Size n = job.x.columns, width = round_up(slab.size, kOuterRows), padded = round_up(width, kLanes);
+  const Size n = job.x.columns, width = round_up(slab.size(), kOuterRows), padded = round_up(width, kLanes);
   const Size depth = round_up(even_part(n, kBlockBytes / sizeof(Vec) / block.groups * kPerWord<T>), kLine);
   Scratch<Vec> totals(block.groups * width);
   for (Size begin = 0; begin < n; begin += depth) multiply(slab, block, begin, min(depth, n - begin), totals);
 
   Scratch<float> by_token(kLanes * padded);
   for (Size g = 0; g < block.groups; ++g) {
-    unpack_group(totals + g * width, width, [&](int t, Size i, Vec y) INLINED { store(by_token + t * padded + i, y); });
+    unpack_group(totals + g * width, width,
+                 [&](int t, Size i, Vec y) INLINED { store(by_token + t * padded + i, y); });
     for (Size t = 0; t < min(kLanes, block.tokens - g * kLanes); ++t)
       slab.finish(block.begin + g * kLanes + t, by_token + t * padded);
   }
@@ -179,13 +184,14 @@ void project_as(const Projection& job, int threads) {
   const Size tokens = job.x.rows, n = job.x.columns;
   threads = threads_for(tokens * n * job.out.columns, threads);
   if (tokens <= kFewTokens)
-    return each_slab<T>(job, threads, kDotSlab, [&](const Slab<T>& slab) { project_few(job, slab); });
+    return each_slab<T>(job, threads, kDotSlab, [&](const Slab<T>& slab) { project_few(job, slab, 0); });
 
-  const Size per_block = round_up(even_part(tokens, kBlockTokens), kLanes * kOuterGroups);
+  const Size odd = tokens % kLanes <= kOddTokens ? tokens % kLanes : 0, grouped = tokens - odd;
+  const Size per_block = round_up(even_part(grouped, kBlockTokens), kLanes * kOuterGroups);
   const Size stride = ceil_div(n, kPerVec<T>) * kLanes;
   Scratch<Vec> packed(per_block / kLanes * stride);
-  for (Size begin = 0; begin < tokens; begin += per_block) {
-    const Size count = min(per_block, tokens - begin);
+  for (Size begin = 0; begin < grouped; begin += per_block) {
+    const Size count = min(per_block, grouped - begin);
     const Block block{begin, count, ceil_div(count, kLanes), packed, stride};
     parallel_for(threads, block.groups, [&](Size g) {
       const Size members = min(kLanes, count - g * kLanes);
@@ -194,7 +200,10 @@ void project_as(const Projection& job, int threads) {
       for (Size t = 0; t < members; ++t) rows[t] = input<T>(job, begin + g * kLanes + t, spare + t * n);
       pack_group<T>([&](int t) { return rows[t]; }, members, n, packed + g * stride);
     });
-    each_slab<T>(job, threads, kOuterSlab, [&](const Slab<T>& slab) { project_many(job, slab, block); });
+    each_slab<T>(job, threads, kOuterSlab, [&](const Slab<T>& slab) {
+      project_many(job, slab, block);
+      if (odd && !begin) project_few(job, slab, grouped);
+    });
   }
 }
 

@@ -63,12 +63,16 @@ inline Size count_from(const float* row, Size n, float least) {
 
 // Bisects over the floats in their order: 32 counts, which suits a short list.
 inline float kth_largest(const float* row, Size n, Size k) {
-  const auto value = [](int64_t rank) { return __builtin_bit_cast(float, uint32_t(rank < 0 ? 0x80000000 - rank : rank)); };
+  const auto value = [](int64_t rank) {
+    return __builtin_bit_cast(float, uint32_t(rank < 0 ? 0x80000000 - rank : rank));
+  };
   int64_t low = -0x7F800000, high = 0x7F800000;
   while (low < high) {
     const int64_t middle = low + (high - low + 1) / 2;
-    if (count_from(row, n, value(middle)) >= k) low = middle;
-    else high = middle - 1;
+    if (count_from(row, n, value(middle)) >= k)
+      low = middle;
+    else
+      high = middle - 1;
   }
   return value(low);
 }

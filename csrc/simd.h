@@ -13,7 +13,8 @@ namespace contrafuse::ISA {
 namespace {
 
 #if defined(__AVX512BF16__)
-#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f) \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
@@ -74,8 +75,10 @@ ALWAYS_INLINE Register read(const T* from, Size n) {
   } else {
 #ifdef __AVX512BF16__
     const uint32_t halves = (1u << n * sizeof(T) / 2) - 1;
-    if constexpr (sizeof x == 64) x = Register(_mm512_maskz_loadu_epi16(halves, from));
-    else x = Register(_mm256_maskz_loadu_epi16(halves, from));
+    if constexpr (sizeof x == 64)
+      x = Register(_mm512_maskz_loadu_epi16(halves, from));
+    else
+      x = Register(_mm256_maskz_loadu_epi16(halves, from));
 #else
     T padded[sizeof x / sizeof(T)] = {};
     memcpy(padded, from, n * sizeof(T));
@@ -155,10 +158,10 @@ ALWAYS_INLINE void exchange(Vec& a, Vec& b) {
 
 template <int Run = 1>
 ALWAYS_INLINE void transpose(Vec (&x)[kLanes]) {
-  UNROLLED for (int i = 0; i < kLanes; ++i)
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i)
     if (!(i & Run)) exchange<Run>(x[i], x[i + Run]);
   if constexpr (Run == 2)  // interleaving has left the middle two of each four in each other's place
-    UNROLLED for (int i = 1; i < kLanes; i += 4) {
+    UNROLLED_FOR (int i = 1; i < kLanes; i += 4) {
       const Vec second = x[i + 1];
       x[i + 1] = x[i];
       x[i] = second;
@@ -169,13 +172,15 @@ ALWAYS_INLINE void transpose(Vec (&x)[kLanes]) {
 // Lane i of the result combines all lanes of x[i], for i below N. Overwrites x.
 template <int N, int Run = 1, class Combine>
 ALWAYS_INLINE Vec reduce(Vec* x, const Combine& combine) {
-  UNROLLED for (int i = 0; i < N; i += 2) {
+  UNROLLED_FOR (int i = 0; i < N; i += 2) {
     Vec a = x[i], b = x[min(i + 1, N - 1)];
     exchange<Run>(a, b);
     x[i / 2] = combine(a, b);
   }
-  if constexpr (2 * Run < kLanes) return reduce<(N + 1) / 2, 2 * Run>(x, combine);
-  else return x[0];
+  if constexpr (2 * Run < kLanes)
+    return reduce<(N + 1) / 2, 2 * Run>(x, combine);
+  else
+    return x[0];
 }
 
 template <int N>
@@ -198,11 +203,12 @@ ALWAYS_INLINE Vec exp2(Vec x) {
   const Vec shifted = x + shifter, f = x - (shifted - shifter);
   // Minimax polynomials for 2^f on [−½, ½], with relative errors of 3e-6 and 2e-9.
   constexpr float coarse[] = {0.00958285322f, 0.0559064262f, 0.240240986f, 0.693124193f, 1};
-  constexpr float fine[] = {0.000153533621f, 0.00133988746f, 0.00961843736f, 0.0555033247f, 0.240226479f, 0.693147203f, 1};
+  constexpr float fine[] = {
+      0.000153533621f, 0.00133988746f, 0.00961843736f, 0.0555033247f, 0.240226479f, 0.693147203f, 1};
   constexpr int degree = sizeof(T) == 2 ? 4 : 6;
   const float* terms = sizeof(T) == 2 ? coarse : fine;
   Vec power = splat(terms[0]);
-  UNROLLED for (int i = 1; i <= degree; ++i) power = fma(power, f, splat(terms[i]));
+  UNROLLED_FOR (int i = 1; i <= degree; ++i) power = fma(power, f, splat(terms[i]));
   return power * Vec(Bits(shifted) << 23);
 }
 
@@ -212,7 +218,8 @@ ALWAYS_INLINE void normalize(const From* x, const Weight* weight, float eps, Siz
   Vec squares = {};
   for (Size i = 0; i < n; i += kLanes) squares += load(x + i, n - i) * load(x + i, n - i);
   const float scale = 1 / __builtin_sqrtf(sum(squares) / n + eps);
-  for (Size i = 0; i < n; i += kLanes) store(to + i, load(x + i, n - i) * scale * load(weight + i, n - i), n - i);
+  for (Size i = 0; i < n; i += kLanes)
+    store(to + i, load(x + i, n - i) * scale * load(weight + i, n - i), n - i);
 }
 
 // Never faults, so the address may lie outside the array.

@@ -9,16 +9,19 @@ namespace contrafuse::ISA {
 namespace {
 
 // `Column` of rules.py. Then come (row, a) for each contrast, and from `layers_at` the lens layers.
+// clang-format off
 enum Column {
   kMain, kPlausibleK, kLogBeta, kHysteresis, kContrasts, kMarginBelow, kConfidenceBelow, kLayers, kKeywordK,
   kKeywordTemperature, kMomentum, kUpdateFloor, kSpikeWeight, kSpikeThreshold, kTriggerCenter,
   kTriggerTemperature, kMinWeight, kColumns
 };
+// clang-format on
 static_assert(kColumns == kRuleColumns);
 
 // A whole number from the table, which may have been rewritten since it was bound.
 Size whole(float value, Size begin, Size end, const char* name) {
-  if (!(value >= begin && value < double(end))) fail("the rules give %s as %g; it must be from %td to %td", name, value, begin, end - 1);
+  if (!(value >= begin && value < double(end)))
+    fail("the rules give %s as %g; it must be from %td to %td", name, value, begin, end - 1);
   return Size(value);
 }
 
@@ -50,22 +53,25 @@ float sum_of_exponentials(const float* z, Size n, float peak) {
   double total = 0;
   for (Size begin = 0; begin < n; begin += 1024) {
     Vec part = {};
-    each_vec(z + begin, min(1024, n - begin), -kInfinity, [&](Size, Vec x) INLINED { part += exp2((x - peak) * kLog2E); });
+    each_vec(z + begin, min(1024, n - begin), -kInfinity,
+             [&](Size, Vec x) INLINED { part += exp2((x - peak) * kLog2E); });
     total += sum(part);
   }
   return total;
 }
 
 // out[layer][keyword]. Only the keywords' rows of the head are read.
-void read_lens(const Step& job, Size main, const float* layers, Size depth, const int32_t* keywords, Size count,
-               float* out) {
+void read_lens(const Step& job, Size main, const float* layers, Size depth, const int32_t* keywords,
+               Size count, float* out) {
   const Size hidden = job.states.columns;
   const auto layer = [&](Size j) { return whole(layers[j], 0, job.states.layers, "a lens layer"); };
   if (!job.head.data) {
-    for (Size i = 0; i < depth * count; ++i) out[i] = element(job.states, keywords[i % count], main, layer(i / count));
+    for (Size i = 0; i < depth * count; ++i)
+      out[i] = element(job.states, keywords[i % count], main, layer(i / count));
     return;
   }
-  for (Size i = 0; i < count; ++i) with_row(job.head, keywords[i], 0, [&](auto* row) { prefetch_row(row, hidden); });
+  for (Size i = 0; i < count; ++i)
+    with_row(job.head, keywords[i], 0, [&](auto* row) { prefetch_row(row, hidden); });
   Scratch<float> states(depth * hidden), weights(hidden);
   if (job.norm.weight.data) widen(job.norm.weight, 0, 0, weights);
   for (Size j = 0; j < depth; ++j) {
@@ -87,7 +93,8 @@ void softmax(float* x, Size n, float temperature) {
 }
 
 float hesitation(const Step& job, const float* rule, const float* z) {
-  const Size vocabulary = job.main.columns, main = whole(rule[kMain], 0, job.states.rows, "a row of the lens");
+  const Size vocabulary = job.main.columns,
+             main = whole(rule[kMain], 0, job.states.rows, "a row of the lens");
   const Size depth = whole(rule[kLayers], 1, job.table.columns - job.layers_at + 1, "the number of layers");
   const Size k = rule[kKeywordK] >= 1 ? at_most(rule[kKeywordK], vocabulary) : 1;
   Scratch<int32_t> keywords(k);
@@ -105,7 +112,8 @@ float hesitation(const Step& job, const float* rule, const float* z) {
       momentum[i] = j == 1 ? update[i] : mu * momentum[i] + (1 - mu) * update[i];
     }
     if (j == 1) continue;
-    const float step = __builtin_sqrtf(dot(update, update, n)), trend = __builtin_sqrtf(dot(momentum, momentum, n));
+    const float step = __builtin_sqrtf(dot(update, update, n)),
+                trend = __builtin_sqrtf(dot(momentum, momentum, n));
     const float e = step > floor && trend > floor ? 1 - dot(update, momentum, n) / step / trend : 0;
     total += e + rule[kSpikeWeight] * (e > rule[kSpikeThreshold]);
   }
@@ -119,10 +127,13 @@ struct Trigger {
 
 Trigger measure(const Step& job, const float* rule, const float* z, float peak) {
   const Size n = job.main.columns;
-  const auto below = [](float value, float limit) { return Trigger{value, float(value < limit), value < limit}; };
+  const auto below = [](float value, float limit) {
+    return Trigger{value, float(value < limit), value < limit};
+  };
   if (rule[kLayers] > 0) {
     const float signal = hesitation(job, rule, z);
-    const float weight = 1 / (1 + __builtin_expf((rule[kTriggerCenter] - signal) / rule[kTriggerTemperature]));
+    const float weight =
+        1 / (1 + __builtin_expf((rule[kTriggerCenter] - signal) / rule[kTriggerTemperature]));
     return {signal, weight, weight > rule[kMinWeight]};
   }
   if (rule[kConfidenceBelow] >= 0) return below(1 / sum_of_exponentials(z, n, peak), rule[kConfidenceBelow]);
@@ -136,9 +147,11 @@ Trigger measure(const Step& job, const float* rule, const float* z, float peak) 
 
 // s = z where it is plausible, and −inf elsewhere. Returns whether several tokens are.
 bool mask(const float* rule, const float* z, Size n, float peak, float* s) {
-  Cut cut = rule[kPlausibleK] >= 1 ? cut_top(z, n, at_most(rule[kPlausibleK], n)) : Cut{-kInfinity, INT32_MAX};
+  Cut cut =
+      rule[kPlausibleK] >= 1 ? cut_top(z, n, at_most(rule[kPlausibleK], n)) : Cut{-kInfinity, INT32_MAX};
   if (const float least = peak + rule[kLogBeta]; least > cut.least) cut = {least, INT32_MAX};
-  each_vec(z, n, 0, [&](Size i, Vec x) INLINED { store(s + i, cut.keeps(i, x) ? x : splat(-kInfinity), n - i); });
+  each_vec(z, n, 0,
+           [&](Size i, Vec x) INLINED { store(s + i, cut.keeps(i, x) ? x : splat(-kInfinity), n - i); });
   return count_from(s, n, -__FLT_MAX__) > 1;
 }
 
@@ -146,18 +159,22 @@ void decide(const Step& job, Size row) {
   const Size n = job.main.columns;
   const float* const rule = row_of<float>(job.table, row);
   const Size main = whole(rule[kMain], 0, job.main.rows, "a main row");
-  const Size contrasts = whole(rule[kContrasts], 0, (job.layers_at - kColumns) / 2 + 1, "the number of contrasts");
+  const Size contrasts =
+      whole(rule[kContrasts], 0, (job.layers_at - kColumns) / 2 + 1, "the number of contrasts");
   const auto with_other = [&](Size b, const auto& body) {
     return with_row(job.others, whole(rule[kColumns + 2 * b], 0, job.others.rows, "a contrast row"), 0, body);
   };
 
   Scratch<float> widened(n), masked(n), own_scores(n);
   const float* z = widened;
-  if (job.main.dtype == Dtype::float32) z = row_of<float>(job.main, main);
-  else widen(job.main, main, 0, widened);
+  if (job.main.dtype == Dtype::float32)
+    z = row_of<float>(job.main, main);
+  else
+    widen(job.main, main, 0, widened);
   const Size plain = argmax(z, n);
   bool valid = z[plain] < kInfinity;
-  for (Size b = 0; b < contrasts; ++b) valid &= with_other(b, [&](auto* other) { return is_valid(other, n); });
+  for (Size b = 0; b < contrasts; ++b)
+    valid &= with_other(b, [&](auto* other) { return is_valid(other, n); });
   const Trigger trigger = valid ? measure(job, rule, z, z[plain]) : Trigger{};
 
   float* const scores = job.scores.data ? row_of<float>(job.scores, row) : nullptr;
@@ -181,8 +198,9 @@ void decide(const Step& job, Size row) {
     convert(s, n, scores);
   }
 
-  const float record[kRecordColumns] = {float(token),         float(plain),     trigger.signal, trigger.weight,
-                                        float(trigger.fired), float(contested), float(!valid)};
+  const float record[kRecordColumns] = {float(token),   float(plain),         trigger.signal,
+                                        trigger.weight, float(trigger.fired), float(contested),
+                                        float(!valid)};
   memcpy(row_of<float>(job.record, row), record, sizeof record);
 }
 

@@ -64,7 +64,8 @@ void* push_scratch(Size bytes) {
 
 void pop_scratch() { --scratch.depth; }
 
-void run_tasks([[maybe_unused]] int threads, Size tasks, void (*body)(const void*, Size), const void* context) {
+void run_tasks([[maybe_unused]] int threads, Size tasks, void (*body)(const void*, Size),
+               const void* context) {
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1) {
     std::atomic<Size> taken{0};

@@ -6,7 +6,8 @@
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define NEVER_INLINE __attribute__((noinline))
 #define INLINED __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 32")
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 namespace contrafuse::ISA {
 namespace {
@@ -36,7 +37,8 @@ class Scratch {
 
 template <class Body>
 void parallel_for(int threads, Size tasks, const Body& body) {
-  run_tasks(threads, tasks, [](const void* context, Size i) { (*static_cast<const Body*>(context))(i); }, &body);
+  run_tasks(
+      threads, tasks, [](const void* context, Size i) { (*static_cast<const Body*>(context))(i); }, &body);
 }
 
 // Waking the team costs about as much as a pass over this many values.

@@ -1,7 +1,7 @@
 // The two register tiles that every matrix product here is made of. Both read the left matrix by rows, where
 // it lies, so weights and the KV pool are never repacked. Sums are float32.
 //
-// Operands are 32-bit *words*: a pair of adjacent bfloat16 where the processor multiplies those, else a float.
+// Operands are 32-bit *words*: two adjacent bfloat16 where the processor multiplies those, else a float.
 #pragma once
 
 #include "simd.h"
@@ -30,8 +30,10 @@ constexpr int kPerVec = kLanes * kPerWord<T>;
 
 template <class T>
 ALWAYS_INLINE Vec load_words(const T* from, Size n = kPerVec<T>) {
-  if constexpr (kPerWord<T> == 2) return read<Vec>(from, n);
-  else return load(from, n);
+  if constexpr (kPerWord<T> == 2)
+    return read<Vec>(from, n);
+  else
+    return load(from, n);
 }
 
 ALWAYS_INLINE Vec splat_word(const void* words, Size i) {
@@ -87,10 +89,10 @@ ALWAYS_INLINE void accumulate(Vec (&totals)[Rows][Columns], const A& a, const B&
   constexpr bool hold_a = Rows <= Columns;
   constexpr int shorter = min(Rows, Columns), longer = max(Rows, Columns);
   Vec held[shorter];
-  UNROLLED for (int h = 0; h < shorter; ++h) held[h] = hold_a ? a(h) : b(h);
-  UNROLLED for (int s = 0; s < longer; ++s) {
+  UNROLLED_FOR (int h = 0; h < shorter; ++h) held[h] = hold_a ? a(h) : b(h);
+  UNROLLED_FOR (int s = 0; s < longer; ++s) {
     const Vec streamed = hold_a ? b(s) : a(s);
-    UNROLLED for (int h = 0; h < shorter; ++h) {
+    UNROLLED_FOR (int h = 0; h < shorter; ++h) {
       Vec& total = hold_a ? totals[h][s] : totals[s][h];
       total = multiply_add<T>(streamed, held[h], total);
     }
@@ -99,8 +101,8 @@ ALWAYS_INLINE void accumulate(Vec (&totals)[Rows][Columns], const A& a, const B&
 
 template <int Rows, int Columns>
 ALWAYS_INLINE void clear(Vec (&totals)[Rows][Columns]) {
-  UNROLLED for (int i = 0; i < Rows; ++i)
-    UNROLLED for (int j = 0; j < Columns; ++j) totals[i][j] = Vec{};
+  UNROLLED_FOR (int i = 0; i < Rows; ++i)
+    UNROLLED_FOR (int j = 0; j < Columns; ++j) totals[i][j] = Vec{};
 }
 
 // The dot tile, for few tokens: lanes run along the sum, so none is wasted, but each total needs a reduction.
@@ -115,19 +117,21 @@ ALWAYS_INLINE void dot_tile(const T* const* rows, const Vec* x, Size n, Size ahe
   Vec totals[Tokens][kDotRows];
   clear(totals);
   const auto advance = [&](Size i, Size left) INLINED {
-    accumulate<T>(totals, [&](int t) INLINED { return x[t * stride]; }, [&](int r) INLINED { return load_words(rows[r] + i, left); });
+    accumulate<T>(
+        totals, [&](int t) INLINED { return x[t * stride]; },
+        [&](int r) INLINED { return load_words(rows[r] + i, left); });
     ++x;
   };
   Size i = 0;
   for (; i + per_line <= n; i += per_line) {
-    UNROLLED for (int r = 0; r < kDotRows; ++r)
+    UNROLLED_FOR (int r = 0; r < kDotRows; ++r)
       if (ahead) prefetch(rows[r] + i, ahead);
-    _Pragma("GCC unroll 1") for (Size j = 0; j < per_line; j += kPerVec<T>) advance(i + j, kPerVec<T>);
+    ROLLED_FOR (Size j = 0; j < per_line; j += kPerVec<T>) advance(i + j, kPerVec<T>);
   }
   for (; i < n; i += kPerVec<T>) advance(i, n - i);
   constexpr int size = Tokens * kDotRows, count = min(size, kLanes);
   Vec flat[size];
-  UNROLLED for (int j = 0; j < size; ++j) flat[j] = totals[j / kDotRows][j % kDotRows];
+  UNROLLED_FOR (int j = 0; j < size; ++j) flat[j] = totals[j / kDotRows][j % kDotRows];
   store(out[0], sums<count>(flat), count);
   if constexpr (size > count) store(out[count / kDotRows], sums<size - count>(flat + count), size - count);
 }
@@ -144,19 +148,21 @@ struct OuterTile {
   // Calls body(total, row, group) for each.
   template <class Body>
   ALWAYS_INLINE void each(const Body& body) {
-    UNROLLED for (int r = 0; r < kOuterRows; ++r)
-      UNROLLED for (int g = 0; g < Groups; ++g) body(totals[r][g], r, g);
+    UNROLLED_FOR (int r = 0; r < kOuterRows; ++r)
+      UNROLLED_FOR (int g = 0; g < Groups; ++g) body(totals[r][g], r, g);
   }
 
   // totals[r][g] += Σ_k left(r, k) · packed[g · stride + k]
   template <class Left>
   ALWAYS_INLINE void add(const Left& left, const Vec* packed, Size stride, Size begin, Size end) {
-    _Pragma("GCC unroll 1") for (Size k = begin; k < end; ++k)
-      accumulate<T>(totals, [&](int r) INLINED { return left(r, k); }, [&](int g) INLINED { return packed[g * stride + k]; });
+    ROLLED_FOR (Size k = begin; k < end; ++k)
+      accumulate<T>(
+          totals, [&](int r) INLINED { return left(r, k); },
+          [&](int g) INLINED { return packed[g * stride + k]; });
   }
 };
 
-// Calls body(first group, Constant<groups>) for each tile's worth of groups. A lone group is slow, so 4 is 2 + 2.
+// Calls body(first group, Constant<groups>) for each tile's worth. A lone group is slow, so 4 is 2 + 2.
 template <class Body>
 ALWAYS_INLINE void each_panel(Size groups, const Body& body) {
   for (Size g = 0, size; g < groups; g += size) {
@@ -170,9 +176,9 @@ template <class T, class Row>
 ALWAYS_INLINE void pack_group(const Row& row, Size tokens, Size n, Vec* packed) {
   for (Size i = 0; i < n; i += kPerVec<T>) {
     Vec block[kLanes];
-    UNROLLED for (int t = 0; t < kLanes; ++t) block[t] = t < tokens ? load_words(row(t) + i, n - i) : Vec{};
+    UNROLLED_FOR (int t = 0; t < kLanes; ++t) block[t] = t < tokens ? load_words(row(t) + i, n - i) : Vec{};
     transpose(block);
-    UNROLLED for (int k = 0; k < kLanes; ++k) *packed++ = block[k];
+    UNROLLED_FOR (int k = 0; k < kLanes; ++k) *packed++ = block[k];
   }
 }
 
@@ -181,9 +187,9 @@ template <class Body>
 ALWAYS_INLINE void unpack_group(const Vec* totals, Size n, const Body& body) {
   for (Size i = 0; i < n; i += kLanes) {
     Vec block[kLanes];
-    UNROLLED for (int k = 0; k < kLanes; ++k) block[k] = i + k < n ? totals[i + k] : Vec{};
+    UNROLLED_FOR (int k = 0; k < kLanes; ++k) block[k] = i + k < n ? totals[i + k] : Vec{};
     transpose(block);
-    UNROLLED for (int t = 0; t < kLanes; ++t) body(t, i, block[t]);
+    UNROLLED_FOR (int t = 0; t < kLanes; ++t) body(t, i, block[t]);
   }
 }
 

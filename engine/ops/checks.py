@@ -23,10 +23,13 @@ def check_norm_project(stream: Tensor, norm: Norm, linears: Sequence[Linear], ou
     op.expect("out", out, (tokens, outputs), op.dtype, torch.float32)
 
 
+def check_linear(x: Tensor, linear: Linear) -> None:
+    _Op("linear.weight", linear.weight).product(x, linear)
+
+
 def check_project_add(x: Tensor, linear: Linear, stream: Tensor) -> None:
     op = _Op("linear.weight", linear.weight)
-    tokens, inputs = op.expect("x", x, (None, None), op.dtype)
-    op.expect("stream", stream, (tokens, op.linear("linear", linear, None, inputs)), torch.float32)
+    op.expect("stream", stream, op.product(x, linear), torch.float32)
 
 
 def check_norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> None:
@@ -84,6 +87,11 @@ class _Op:
 
     def norm(self, name: str, norm: Norm, size: int) -> None:
         self.expect(f"{name}.weight", norm.weight, (size,), self.dtype)
+
+    def product(self, x: Tensor, linear: Linear) -> tuple[int, int]:
+        """Returns the shape of linear(x)."""
+        tokens, inputs = self.expect("x", x, (None, None), self.dtype)
+        return tokens, self.linear("linear", linear, None, inputs)
 
     def linear(self, name: str, linear: Linear, outputs: int | None, inputs: int) -> int:
         """Returns its number of outputs."""

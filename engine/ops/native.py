@@ -41,15 +41,11 @@ def full_attention(
     The inputs are [batch, heads, tokens, head_dim], with any strides but the last, which is 1.
     """
     _check_dtype("q", q)
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if (
-            x.ndim != 4
-            or not x.numel()
-            or x.shape != (*q.shape[:2], (q if x is q else k).shape[2], q.shape[3])
-        ):
+    for name, x, like in (("q", q, q), ("k", k, k), ("v", v, k)):
+        if x.ndim != 4 or not x.numel() or x.shape != (*q.shape[:2], like.shape[2], q.shape[3]):
             raise ValueError(
-                f"{name} has shape {list(x.shape)}; give [batch, heads, tokens, head_dim], with no empty axis, "
-                "the same for k and v, and differing from q's only in tokens"
+                f"{name} has shape {list(x.shape)}; give [batch, heads, tokens, head_dim] with no empty "
+                "axis, the same for k and v, and the same as q's but for the tokens"
             )
         if x.dtype != q.dtype:
             raise ValueError(f"{name} is {x.dtype}; give {q.dtype}, as q is")
@@ -59,6 +55,17 @@ def full_attention(
     operands = _views(q, k, v, scale, out.transpose(1, 2))
     _cpu.bind("full_attention", _choose(instruction_set), torch.get_num_threads, operands)()
     return out
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, instruction_set: str | None = None
+) -> Tensor:
+    """`F.linear` without gradients. It pays for bfloat16 on processors that have no instructions for it."""
+    rows = x[None].flatten(0, -2).contiguous() if x.ndim else x
+    checks.check_linear(rows, Linear(weight, bias))
+    out = rows.new_empty(len(rows), len(weight))
+    _project(_choose(instruction_set), "store", rows, None, [Linear(weight, bias)], out)()
+    return out.view(*x.shape[:-1], -1)
 
 
 def _norm_project(isa: str, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:

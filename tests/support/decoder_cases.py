@@ -92,6 +92,7 @@ PROJECTIONS = {
     "catch-up": Projection(13, 72, (70, 10, 10), bias=True),
     "batch-logits": Projection(32, 64, (97,), bias=True, logits=True),
     "long-rows": Projection(37, 1101, (27, 13), bias=True),
+    "odd-last-tokens": Projection(51, 64, (40, 8, 8)),
     "largest-static": Projection(128, 48, (48, 16, 16)),
     "prefill-odd": Projection(200, 67, (45, 15, 15), bias=True),
 }
