@@ -49,7 +49,9 @@ class Kernel:
     def load_widths_of(self, source):
         """The same, for the lines of Python that contain `source`."""
         files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', self.ptx))
-        pieces = re.findall(r"\.loc\s+(\d+) (\d+)(.*?)(?=\.loc\s|\Z)", self.ptx, re.DOTALL)
+        # Newer LLVMs number an inline assembly's later lines as if they were the next lines of Python.
+        ptx = re.sub(r"(\tmov\.u\d+ [^\n]*\n)\t\.loc[^\n]*\n", r"\1", self.ptx)
+        pieces = re.findall(r"\.loc\s+(\d+) (\d+)(.*?)(?=\.loc\s|\Z)", ptx, re.DOTALL)
         return _load_widths(
             "".join(
                 code for file, line, code in pieces if source in linecache.getline(files[file], int(line))
