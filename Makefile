@@ -59,7 +59,7 @@ gpu_batch = $(call gpu_latency,batch-$(1),llava-1.5-7b,--backend $(1) --method t
 both := --backend triton --backend auto
 
 part.kernel-tests = $(call gpu_tests,kernel-tests) tests/ops tests/triton_kernels
-part.engine-tests = $(call gpu_tests,engine-tests) tests/engine
+part.engine-tests = $(call gpu_tests,engine-tests) tests/engine tests/runners tests/runtime
 part.kernels = $(gpu_python) -m contrafuse.bench kernels -o "$(OUT)/kernels.json" $(if $(rehearsing),--tiny)
 part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(both) --peer generate --peer loop --rounds 2 --no-memory)
 part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,$(both) --peer loop --rounds 2 --no-memory)
