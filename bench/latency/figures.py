@@ -127,7 +127,7 @@ def compare(
             own = found[case.label, engine]
             peers = [r for r in rows if r.method == case.judged_by and r.kind not in ("engine", "llama")]
             rivals = {row.entrant: [row] for row in peers} | ({FASTEST: peers} if peers else {})
-            rivals |= {row.entrant: [row] for row in rows if row.kind == "llama"}
+            rivals |= {row.entrant: [row] for row in rows if row.kind == "llama" and own.requests == 1}
             if alone := found.get((case.label, f"{engine}, one at a time")):
                 rivals["one at a time"] = [alone]
             speedups += [

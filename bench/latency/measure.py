@@ -1,5 +1,6 @@
 """The benchmark from start to end: load, warm up, take turns, then weigh."""
 
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from contrafuse.bench.latency.sample import Run, Sample
 from contrafuse.bench.latency.settings import Entrant, Settings
 from contrafuse.bench.latency.workload import Workload, load
 from contrafuse.bench.machine import Machine
-from contrafuse.cli.console import busy
+from contrafuse.cli.console import busy, note
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
 from contrafuse.methods import HTDC
@@ -131,7 +132,9 @@ def _take_turns(lanes: Sequence[_Lane], settings: Settings, device: torch.device
         if lane.entrant.kind == "engine":
             lane.run()
     rates = [bandwidth.read_bandwidth(device, size)]
-    for _ in range(settings.rounds):
+    for number in range(1, settings.rounds + 1):
+        if sys.stderr.isatty():
+            note(f"Round {number} of {settings.rounds}")
         for lane in lanes:  # without a spinner, whose thread would run on the clock
             lane.samples.append(_checked(lane, settings))
         rates.append(bandwidth.read_bandwidth(device, size))

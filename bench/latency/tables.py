@@ -52,7 +52,15 @@ def render(report: Report) -> str:
 
 def _figures(title: str, rows: Sequence[Row], batched: bool) -> str:
     header = ["method", "entrant", "first token ms", "ms a token", "p95", "mean", "request ms"]
-    header += ["requests/s", "decoded tokens/s", "passes a token", "triggered", "peak MB", "of bandwidth"]
+    header += [
+        "at once",
+        "requests/s",
+        "decoded tokens/s",
+        "passes a token",
+        "triggered",
+        "peak MB",
+        "of bandwidth",
+    ]
     cells = (
         [
             row.method,
@@ -60,6 +68,7 @@ def _figures(title: str, rows: Sequence[Row], batched: bool) -> str:
             cell(row.first_token_ms, ".1f"),
             *(cell(ms, ".2f") for ms in (row.step_median_ms, row.step_p95_ms, row.step_mean_ms)),
             cell(row.request_ms, ".1f"),
+            cell(row.requests if batched else None, ".0f"),
             cell(row.requests_per_s if batched else None, ".2f"),
             cell(row.decoded_tokens_per_s if batched else None, ".0f"),
             cell(row.passes_per_token, ".2f"),
