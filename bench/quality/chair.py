@@ -39,23 +39,26 @@ def read_objects(path: Path, images: Path, vocabulary: Vocabulary) -> list[Scene
 def read_coco(instances: Path, captions: Path, images: Path, vocabulary: Vocabulary) -> list[Scene]:
     """The images of COCO's instances file. Truth is their labels, and what their reference captions name."""
     path = instances
+    # Ids are compared as numbers, since an export may write 7 as 7.0 or as text in one file alone.
     try:
         labelled = read_json(path)
-        files = {image["id"]: image["file_name"] for image in labelled["images"]}
-        classes = {c["id"]: _class(c["name"], vocabulary, str(path)) for c in labelled["categories"]}
-        objects: dict[int, set[str]] = {image: set() for image in files}
+        files = {float(image["id"]): image["file_name"] for image in labelled["images"]}
+        classes = {float(c["id"]): _class(c["name"], vocabulary, str(path)) for c in labelled["categories"]}
+        objects: dict[float, set[str]] = {image: set() for image in files}
         for label in labelled["annotations"]:
-            objects[label["image_id"]].add(classes[label["category_id"]])
+            objects[float(label["image_id"])].add(classes[float(label["category_id"])])
         path = captions
         for caption in read_json(path)["annotations"]:
-            objects.get(caption["image_id"], set()).update(vocabulary.mentions(caption["caption"]))
-    except (KeyError, TypeError, AttributeError) as error:
+            objects.get(float(caption["image_id"]), set()).update(vocabulary.mentions(caption["caption"]))
+    except InputError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
         kind = "instances" if path is instances else "captions"
         raise InputError(f"{path} is not a COCO {kind} file ({type(error).__name__}: {error})") from None
     if not files:
         raise InputError(f"{instances} lists no images")
     return [
-        Scene(name, "", images / name, f"{instances}, image {image}", frozenset(objects[image]))
+        Scene(name, "", images / name, f"{instances}, image {image:.0f}", frozenset(objects[image]))
         for image, name in files.items()
     ]
 

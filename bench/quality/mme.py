@@ -1,5 +1,6 @@
 """MME: two yes/no questions about each image, in fourteen tasks."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ def _task(path: Path, images: Path) -> list[TaskQuestion]:
     task, questions = path.stem, []
     folders = [images / task, images / task / "images", images]  # the release has the first two
     for where, line in lines(path):
-        cells = [cell.strip() for cell in line.split("\t")]
+        cells = [_unquoted(cell.strip()) for cell in line.split("\t")]
         if len(cells) < 3 or not all(cells[:3]):
             raise InputError(f"{where}: expected an image, a question and Yes or No, separated by tabs")
         image, question, label = cells[:3]
@@ -53,6 +54,12 @@ def _task(path: Path, images: Path) -> list[TaskQuestion]:
     if not questions:
         raise InputError(f"{path} has no rows")
     return questions
+
+
+def _unquoted(cell: str) -> str:
+    """A spreadsheet quotes cells. The official files do not, and a question may open with a quotation."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
+    return quoted[1].replace('""', '"') if quoted else cell
 
 
 def verdict(answer: str) -> bool | None:

@@ -5,6 +5,7 @@ An answer is cut into clauses. A value counts unless its own clause denies it or
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -61,7 +62,7 @@ def without_reasoning(answer: str) -> str:
 
 def normalised(text: str) -> str:
     """Words alone, in lower case."""
-    return " ".join(re.findall(r"[^\W_]+", text.casefold()))
+    return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()))
 
 
 _QUOTES = str.maketrans("‘’“”", "''\"\"", "*`")

@@ -36,7 +36,8 @@ class Prompts:
 
     @classmethod
     def ours(cls) -> Self:
-        return cls(_OURS, dict.fromkeys(_OURS, PRESSURE))
+        # Without a format, the scorer would take "there is no house present" for the verdict PRESENT.
+        return cls(_OURS, dict.fromkeys(_OURS, PRESSURE), "Answer with yes or no.")
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -145,7 +145,7 @@ def test_chair_swept_and_sampled():
 
 def test_tone_gates_from_saved_answers_equal_the_live_gate(loads):
     live = "--method tpcd,tpcd-gated,blank --set tpcd-gated.judged=pressure --set tpcd-gated.gate=surface"
-    main, negatives, positives = bench(f"tone --drawn 1 {live} --main-prompt pressure --max-new-tokens 3")
+    main, negatives, _, positives = bench(f"tone --drawn 1 {live} --main-prompt pressure --max-new-tokens 3")
     assert main["tpcd-gated"] == main["tpcd + surface gate"]
     assert main["blank / mask alone"] == main["pressure"]
     assert (len(negatives["plain"]), len(positives["plain"])) == (4, 3)
@@ -153,7 +153,7 @@ def test_tone_gates_from_saved_answers_equal_the_live_gate(loads):
     assert "tone-matters" not in Path("out/report.md").read_text()
 
     shutil.copytree("out", "other")
-    pooled, negatives, _ = bench("tone --drawn 1 --rescore --pool other --without time --versus safe")
+    pooled, negatives, *_ = bench("tone --drawn 1 --rescore --pool other --without time --versus safe")
     assert pooled["tpcd"]["Positive accuracy"]["of"] == 2 * 2
     assert "clock_without_hands" not in negatives["plain"]
     assert len(loads) == 1

@@ -101,6 +101,14 @@ def test_an_empty_file_is_refused(kind, tmp_path):
         READERS[kind][1](tmp_path / "data.txt")
 
 
+def test_mme_cells_may_be_quoted(tmp_path):
+    (tmp_path / "ocr.txt").write_text('"a.png"\t"Is it ""Up""?"\t"Yes"\na.png\t"Up" or "Us"\tNo\n')
+    assert [question.question for question in mme.read([tmp_path], tmp_path)] == [
+        'Is it "Up"?',
+        '"Up" or "Us"',
+    ]
+
+
 def test_a_file_that_is_no_image_is_named(tmp_path):
     (tmp_path / "a.png").write_text("<html>")
     (tmp_path / "q.json").write_text(json_lines(POPE))
@@ -123,7 +131,7 @@ def test_coco_truth_unites_labels_and_captions(tmp_path):
         "categories": [{"id": 9, "name": "cat"}],
         "annotations": [{"image_id": 1, "category_id": 9}],
     }
-    captions = {"annotations": [{"image_id": at, "caption": "Two puppies."} for at in (1, 3)]}
+    captions = {"annotations": [{"image_id": at, "caption": "Two puppies."} for at in ("1", 3)]}
     paths = tmp_path / "instances.json", tmp_path / "captions.json"
     for path, content in zip(paths, (instances, captions), strict=True):
         path.write_text(json.dumps(content))
