@@ -25,7 +25,7 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 $(EXTRAS)/.installed: $(VENV)/.installed
 	$(BIN)/python -m venv $(EXTRAS)
 	$(BIN)/python $(SITE) > "$$($(EXTRAS)/bin/python $(SITE))/base.pth"
-	$(EXTRAS)/bin/pip install --quiet --no-compile --editable '.[ray,lmms-eval]'
+	$(EXTRAS)/bin/pip install --quiet --editable '.[ray,lmms-eval]'
 	touch $@
 
 # -P keeps the repository's root off sys.path.
