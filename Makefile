@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo gpu-check test test-integrations lint typecheck
+.PHONY: demo gpu-check test test-install test-integrations test-oldest lint typecheck
 
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
@@ -21,10 +21,10 @@ test: $(VENV)/.installed
 # Ray and lmms-eval bring a hundred packages, so they go in a second environment that sees the first one's.
 EXTRAS ?= $(VENV)-integrations
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+overlay = $(BIN)/python -m venv $(1) && $(BIN)/python $(SITE) > "$$($(1)/bin/python $(SITE))/base.pth"
 
 $(EXTRAS)/.installed: $(VENV)/.installed
-	$(BIN)/python -m venv $(EXTRAS)
-	$(BIN)/python $(SITE) > "$$($(EXTRAS)/bin/python $(SITE))/base.pth"
+	$(call overlay,$(EXTRAS))
 	$(EXTRAS)/bin/pip install --quiet --editable '.[ray,lmms-eval]'
 	touch $@
 
@@ -32,7 +32,22 @@ $(EXTRAS)/.installed: $(VENV)/.installed
 test-integrations: $(EXTRAS)/.installed
 	$(EXTRAS)/bin/python -P -m pytest tests/integrations
 
-lint: typecheck
+test-install: $(VENV)/.installed
+	$(BIN)/pytest tests/install
+
+# The oldest transformers that we support, laid over the newest.
+OLDEST := $(VENV)-oldest
+
+$(OLDEST)/.installed: $(VENV)/.installed
+	$(call overlay,$(OLDEST))
+	$(OLDEST)/bin/pip install --quiet 'transformers==5.17.*' --editable .
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -P -m pytest -m "not weights" -k "not triton" tests/prompts tests/runners \
+		tests/engine/test_families.py tests/engine/test_contract.py
+
+lint: $(VENV)/.installed typecheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
@@ -82,15 +97,16 @@ gpu-check:
 	test -z "$$failed" || { echo "gpu-check failed in:$$failed"; exit 1; }
 	@echo "$(if $(rehearsing),The rehearsal (nothing ran on a GPU),gpu-check) passed: $(PARTS). See $(OUT)."
 
-# Builds a checked copy of the package elsewhere. Python is not built with ASan, so its runtime is preloaded,
-# with libstdc++ for it to intercept exceptions, and Python's own leaks go unreported.
+# Builds a checked copy of the package beside the ordinary one. Python is not built with ASan, so its runtime
+# is preloaded, with libstdc++ for it to intercept exceptions, and Python's own leaks go unreported.
+CHECKED := build/sanitize
 .PHONY: sanitize
 sanitize: $(VENV)/.installed
-	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && \
-	CONTRAFUSE_SANITIZE=1 $(BIN)/python setup.py --quiet egg_info --egg-base $$tree \
-		build --build-base $$tree --build-lib $$tree/lib && \
-	test -f $$tree/lib/contrafuse/_cpu.abi3.so && \
-	PYTHONPATH=$$tree/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	mkdir -p $(CHECKED)
+	CONTRAFUSE_SANITIZE=1 $(BIN)/python setup.py --quiet egg_info --egg-base $(CHECKED) \
+		build --build-base $(CHECKED) --build-lib $(CHECKED)/lib
+	test $(CHECKED)/lib/contrafuse/_cpu.abi3.so -nt $$(ls -t csrc/* | head -1)  # a failed build only warns
+	PYTHONPATH=$(CURDIR)/$(CHECKED)/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys tests/ops/test_decoder.py tests/ops/test_step.py tests/ops/test_native.py \
 		-k "test_native or avx512bf16 or avx2 or portable"

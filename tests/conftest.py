@@ -30,3 +30,14 @@ def engine_for(device):
     # cuDNN would run the towers' patch convolutions in TF32, by algorithms that depend on the batch.
     torch.backends.cudnn.allow_tf32 = False
     return lambda family="idefics3", **settings: Engine(*placed(family), **settings)
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """A folder that `from_pretrained` loads."""
+    import zoo
+
+    folder = tmp_path_factory.mktemp("checkpoint")
+    for part in zoo.load("idefics3"):
+        part.save_pretrained(folder)
+    return folder

@@ -36,6 +36,11 @@ System = Annotated[str | None, Option(help="A system message.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer, in tokens.")]
 Temperature = Annotated[float, Option(min=0, help="Above 0, sample instead of decoding greedily.")]
 Seed = Annotated[int, Option(min=0, help="For sampling.")]
+Images = Annotated[
+    Path | None, Option(help="Where relative image paths start. Default: the folder of REQUESTS.")
+]
+PromptTemplate = Annotated[str, Option(help="Text in which {prompt} stands for the question.")]
+AllowUrls = Annotated[bool, Option("--allow-urls", help="Fetch images that rows give as URLs.")]
 
 
 def parse_method(name: str, settings: Iterable[str] | None = None) -> "AnyMethod":

@@ -11,6 +11,8 @@ from contrafuse.errors import InputError
 from contrafuse.methods.parameters import Count, Parameters, Share, check
 from contrafuse.triton_kernels.rules import Trigger
 
+_HEAVIEST = 1e30  # scores are float32
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -46,7 +48,12 @@ class Contrast:
     """A number, or a function of the step, which counts from 1."""
 
     def at(self, step: int) -> float:
-        return self.weight(step) if callable(self.weight) else self.weight
+        weight = self.weight(step) if callable(self.weight) else self.weight
+        if not 0 <= weight <= _HEAVIEST:
+            raise InputError(
+                f"the weight of {self.variant.name!r} is {weight} at step {step}; use 0 to {_HEAVIEST:g}"
+            )
+        return float(weight)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,110 @@
+"""Rules for the tree as a whole."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import zoo
+
+import contrafuse as cf
+
+ROOT = Path(__file__).parents[1]
+# A module may import from its own level and from those below it.
+LEVELS = [
+    {"bench"},
+    {"cli"},
+    {"integrations"},
+    {"datasets", "demo"},
+    {"api", "__init__"},
+    {"engine"},
+    {"analysis", "loading"},
+    {"runtime"},
+    {"runners"},
+    {"prompts"},
+    {"methods"},
+    {"ops"},
+    {"triton_kernels", "errors", "lru", "_cpu"},
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, path
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    level = {name: at for at, names in enumerate(LEVELS) for name in names}
+    for folder in ("engine", "bench", "triton_kernels"):
+        for path in (ROOT / folder).rglob("*.py"):
+            own = Path(path.relative_to(ROOT / folder).parts[0]).stem if folder == "engine" else folder
+            for name in imports(path):
+                top, part, *_ = [*name.split("."), ""]
+                if top == "contrafuse":
+                    assert level[own] <= level.get(part, level["api"]), f"{path} imports {name}"
+                if folder == "triton_kernels":
+                    allowed = top in {"torch", "triton", *sys.stdlib_module_names} or part == folder
+                    assert allowed, f"{path} imports {name}"
+
+
+def test_the_baseline_shares_nothing_with_the_engine():
+    for path in (ROOT / "bench/baseline").glob("*.py"):
+        ours = [name for name in imports(path) if name.startswith("contrafuse")]
+        assert all(name.startswith("contrafuse.bench.baseline") for name in ours), path
+
+
+def test_help_loads_no_heavy_library_and_importing_changes_no_global_state():
+    script = """
+import sys
+import contrafuse.cli, contrafuse.bench.cli
+assert not {"torch", "transformers", "numpy"} & set(sys.modules)
+
+import logging, os, random, warnings, PIL.Image, torch, transformers
+from transformers import AttentionInterface, AutoModelForImageTextToText, AutoProcessor
+from transformers.generation import utils
+
+def state():
+    return (
+        dict(os.environ), list(warnings.filters), list(logging.root.handlers), list(sys.path), random.getstate(),
+        torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_rng_state().tolist(),
+        torch.backends.cudnn.allow_tf32, PIL.Image.MAX_IMAGE_PIXELS, transformers.logging.get_verbosity(),
+        list(AttentionInterface()),
+    )
+
+before = state()
+from contrafuse import *
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-P", "-c", script], check=True)
+
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These two have tests of their own, with the files and kernels that their examples need.
+EXAMPLES = [
+    page for page in PAGES if "```python" in page.read_text() and page.stem not in ("kernels", "datasets")
+]
+
+
+@pytest.mark.filterwarnings("ignore:the model gives the candidates")
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
+def test_the_docs_examples_run(page, tiny_checkpoint, tmp_path, monkeypatch):
+    """On a tiny model, in a folder with the name of the one on the Hub."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "HuggingFaceTB").mkdir()
+    (tmp_path / "HuggingFaceTB/SmolVLM-256M-Instruct").symlink_to(tiny_checkpoint)
+    zoo.picture(0).save("photo.jpg")
+    names = {"__name__": __name__}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
+    assert isinstance(names["engine"], cf.Engine)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
