@@ -68,16 +68,17 @@ rehearsing = $(filter 1,$(REHEARSE))
 gpu_python = HF_HUB_OFFLINE=1 TRITON_INTERPRET=$(if $(rehearsing),1,0) $(PYTHON) -P
 gpu_tests = $(gpu_python) -m pytest -q -m "not weights" --junitxml="$(OUT)/$(1).xml"
 gpu_latency = $(gpu_python) -m contrafuse.bench latency -o "$(OUT)/$(1).json" $(3) \
-	$(if $(rehearsing),--shape tiny --new-tokens 3 --rounds 1,--shape $(2) --device cuda)
+	$(if $(rehearsing),--shape tiny --new-tokens 2 --rounds 1,--shape $(2) --device cuda)
 gpu_batch = $(call gpu_latency,batch-$(1),llava-1.5-7b,--backend $(1) --method tpcd --peer loop \
 	--batch $(if $(rehearsing),2,32) --no-memory)
 both := --backend triton --backend auto
+sweep = $(both) --rounds 2 --no-memory $(if $(rehearsing),--method plain --method tpcd)
 
 part.kernel-tests = $(call gpu_tests,kernel-tests) tests/ops tests/triton_kernels
 part.engine-tests = $(call gpu_tests,engine-tests) tests/engine tests/runners tests/runtime
 part.kernels = $(gpu_python) -m contrafuse.bench kernels -o "$(OUT)/kernels.json" $(if $(rehearsing),--tiny)
-part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(both) --peer generate --peer loop --rounds 2 --no-memory)
-part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,$(both) --peer loop --rounds 2 --no-memory)
+part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(sweep) --peer generate --peer loop)
+part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,$(sweep) --peer loop)
 part.compiled = $(call gpu_latency,compiled,llava-1.5-7b,--backend triton --peer batched --peer compiled \
 	--method tpcd --method vcd --method icd --no-memory)
 part.batch = $(call gpu_batch,triton) && $(call gpu_batch,auto)
