@@ -8,6 +8,7 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
+from setuptools.modified import newer_group
 
 # A top-level `triton_kernels` would shadow Triton's own library of that name.
 FOLDERS = {
@@ -35,8 +36,10 @@ class BuildKernels(build_ext):
     def build_extension(self, ext):
         if self.compiler.compiler_type != "unix":
             raise CompileError("the CPU ops need GCC or Clang")
+        if not self.force and not newer_group(ext.depends, self.get_ext_fullpath(ext.name)):
+            return
         sanitize = bool(os.environ.get("CONTRAFUSE_SANITIZE"))
-        flags = [*FLAGS, *SANITIZERS, "-O1", "-g1"] if sanitize else [*FLAGS, "-g0"]
+        flags = [*FLAGS, *SANITIZERS, "-Og", "-g1"] if sanitize else [*FLAGS, "-g0"]
         x86 = platform.machine().lower() in ("x86_64", "amd64")
         sets = {name: needs for name, needs in X86_SETS.items() if x86 and self.accepts(needs)}
         sets["portable"] = []

@@ -3,11 +3,16 @@
 
 #include "jobs.h"
 
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-#define NEVER_INLINE __attribute__((noinline))
+#ifdef __SANITIZE_ADDRESS__  // instrumenting unrolled tiles takes minutes
+#define INLINED
+#define UNROLLED_FOR for
+#else
 #define INLINED __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#endif
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
+#define ALWAYS_INLINE inline INLINED
+#define NEVER_INLINE __attribute__((noinline))
 
 namespace contrafuse::ISA {
 namespace {
