@@ -57,7 +57,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 def _checked(text: str, line: int) -> str:
     if stray := _NOT_TEXT.search(text):
         line += text.count("\n", 0, stray.start())
-        raise InputError(f"line {line}: not UTF-8 text; save the file as JSON lines or CSV in UTF-8")
+        raise InputError(f"line {line}: not UTF-8 text, or has a NUL; save it as JSON lines or CSV in UTF-8")
     if len(text.encode()) > MAX_ROW_BYTES:
         raise InputError(
             f"line {line}: the row is over the limit of {MAX_ROW_BYTES:,} bytes; give images as paths"

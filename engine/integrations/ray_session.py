@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,7 +32,7 @@ def connected(address: str | None) -> Iterator[Any]:
                     _start(ray, Path(home))
                 else:
                     ray.init(address, logging_level=logging.ERROR)
-            except (ConnectionError, ValueError) as error:
+            except Exception as error:  # a start that times out raises the base class
                 raise InputError(f"cannot reach Ray at {address or 'this machine'}: {error}") from None
             context = ray.data.DataContext.get_current()
             context.enable_progress_bars = context.print_on_execution_start = False
@@ -40,9 +41,14 @@ def connected(address: str | None) -> Iterator[Any]:
 
 
 def _start(ray: Any, home: Path) -> None:
+    """Changes the environment, which `connected` puts back."""
     # Even with usage statistics off, Ray asks the cloud providers' metadata addresses where it is running,
     # unless it finds this file. So its daemons get a home that has one, and the actors get the user's.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    actors = {"env_vars": {"HOME": str(Path.home())}}
-    with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
-        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=actors)
+    own = str(Path.home())
+    # The instance's token would be kept in that home too, where the actors could not find it.
+    os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase(), RAY_AUTH_TOKEN=secrets.token_hex())
+    ray.init(
+        "local", include_dashboard=False, logging_level=logging.ERROR, runtime_env={"env_vars": {"HOME": own}}
+    )
+    os.environ["HOME"] = own

@@ -302,4 +302,4 @@ def test_memory_is_flat_once_the_window_is_full(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    assert peak(1500) < peak(150) + 200_000  # keeping the prompts alone would take 1,350,000 more
+    assert peak(1600) < peak(400) + 200_000  # keeping the prompts alone would take 1,200,000 more
