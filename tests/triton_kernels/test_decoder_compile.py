@@ -85,13 +85,13 @@ def test_nothing_spills_or_outgrows_shared_memory(kernels):
 
 def test_streams_are_read_128_bits_at_a_time(kernels):
     for kernel in kernels:
-        wide, narrow = kernel.load_widths.count(128), {width for width in kernel.load_widths if width != 128}
-        if kernel.name == "_project":  # only the residual, in the epilogue, may come a float at a time
-            assert wide >= 8 and narrow <= {32, 64}, kernel
+        wide, narrow = kernel.load_widths.count(128), [width for width in kernel.load_widths if width != 128]
+        if kernel.name == "_project":  # only a matvec's residual, 2 tokens × 8 rows here, comes in floats
+            assert wide >= 8 and set(narrow) <= {32} and len(narrow) <= 2 * 8, kernel
         elif kernel.name == "_attend":  # only the table and the token lists are narrow
-            assert wide >= 8 and narrow == {32}, kernel
+            assert wide >= 8 and set(narrow) == {32}, kernel
         else:
-            assert wide >= 2 and narrow <= {32}, kernel
+            assert wide >= 2 and set(narrow) <= {32}, kernel
 
 
 def test_rotated_heads_are_written_128_bits_at_a_time(kernels):
