@@ -60,8 +60,8 @@ class Store:
     def start(self, manifest: Manifest) -> None:
         """An empty run, in place of whatever was there."""
         with self._writing():
-            self._output.write_bytes(b"")
             self._journal.unlink(missing_ok=True)
+            self._output.write_bytes(b"")
         self._written, self._waiting, self._whole = 0, {}, 0
         self.describe(manifest)
 

@@ -15,8 +15,6 @@ from contrafuse.errors import InputError
 from contrafuse.integrations.ray_session import connected
 
 _SHARD_ROWS = 128
-# Ray's default is no limit, under which a row that crashes its actor would hold the run for ever.
-_RETRIES = 3
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,6 @@ class Actors:
                 compute=ray.data.ActorPoolStrategy(size=min(count, len(blocks))),
                 num_cpus=cpus,
                 num_gpus=gpus,
-                max_task_retries=_RETRIES,
             )
             try:
                 for batch in answered.iter_batches(
