@@ -15,9 +15,9 @@ ROOT = Path(__file__).parents[1]
 # A module may import from its own level and from those below it.
 LEVELS = [
     {"bench"},
-    {"cli"},
+    {"cli", "demo"},
     {"integrations"},
-    {"datasets", "demo"},
+    {"datasets"},
     {"api", "__init__"},
     {"engine"},
     {"analysis", "loading"},

@@ -26,7 +26,7 @@ _FORMS = (
 )
 _TIME = re.compile(
     rf"(?<![\w:.])(?:{'|'.join(_FORMS)})(?: ?(?P<half>[ap]m| in the (?:morning|afternoon|evening)))?(?!\w)",
-    re.IGNORECASE,
+    re.IGNORECASE | re.ASCII,
 )
 
 

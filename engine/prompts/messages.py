@@ -97,6 +97,16 @@ def with_opening(messages: Sequence[Message], instruction: str) -> list[Message]
     return _with_content(rest, at, [text(instruction), *rest[at]["content"]])
 
 
+def with_plain_system(messages: Sequence[Message]) -> list[Message]:
+    """Out of normal form: a system message's content is one string."""
+    return [
+        {**m, "content": "".join(part.get("text", "") for part in m["content"])}
+        if m["role"] == "system"
+        else m
+        for m in messages
+    ]
+
+
 def without_images(messages: Sequence[Message]) -> list[Message]:
     return [
         {**m, "content": [part for part in m["content"] if part != IMAGE] or [text("")]} for m in messages

@@ -26,11 +26,17 @@ class Template:
         """Each image is one placeholder. A last assistant turn is left open, to be continued."""
         prefilled = messages[-1]["role"] == "assistant"
         ending = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        options = {**ending, **self.options, **overrides, "tokenize": False}
         try:
-            options = {**ending, **self.options, **overrides, "tokenize": False}
-            return str(self.processor.apply_chat_template(list(messages), **options))
-        except (TemplateError, ValueError) as error:
+            rendered = str(self.processor.apply_chat_template(list(messages), **options))
+            if any(m["role"] == "system" and str(m["content"]) in rendered for m in messages):
+                # Llama 3.2's template takes a system message as a string, and prints a list of parts.
+                rendered = str(
+                    self.processor.apply_chat_template(edit.with_plain_system(messages), **options)
+                )
+        except (TemplateError, ValueError, TypeError) as error:
             raise InputError(f"the chat template refuses these messages: {error}") from None
+        return rendered
 
     def query(self, messages: Sequence[Message]) -> str:
         """The query's parts, joined as the template joins them."""

@@ -1,8 +1,10 @@
-"""The vision tower on the native attention kernel, which on a CPU is several times faster than torch's."""
+"""The vision tower on the native kernels, where they are faster than torch's."""
 
 import copy
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -19,6 +21,13 @@ def accelerated(module: nn.Module) -> nn.Module:
     twin: Any = shallow(module)
     for name, child in module.named_children():
         setattr(twin, name, accelerated(child))
+    # torch has no fast bfloat16 matmul for processors that have no instructions for it.
+    if (
+        type(module) is nn.Linear
+        and module.weight.dtype == torch.bfloat16
+        and native.instruction_sets()[0] == "avx2"
+    ):
+        twin.forward = partial(native.linear, weight=module.weight, bias=module.bias)
     config = getattr(module, "config", None)
     # Only the attention modules change their config, so masks are still made as SDPA wants them.
     if type(module).__name__.endswith("Attention") and config and config._attn_implementation == "sdpa":

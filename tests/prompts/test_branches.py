@@ -141,3 +141,20 @@ def test_blank_needs_no_original_but_blur_does(engine_for, family):
     )
     with pytest.raises(cf.InputError, match=r"original image.*branch_inputs"):
         engine.generate(**inputs, method="blur", max_new_tokens=1)
+
+
+def test_a_template_that_takes_the_system_message_as_a_string():
+    model, processor = zoo.build("qwen3_vl")
+    processor.chat_template = processor.chat_template.replace(
+        "body(message) + ", "(message.content | trim if message.role == 'system' else body(message)) + "
+    )
+    engine, messages = (
+        cf.Engine(model, processor),
+        [{"role": "system", "content": "Be brief."}, turn("user", A, "What?")],
+    )
+    main, disturbed = engine.branches(messages, cf.ICD(instruction="Guess.")).values()
+    assert "system\nBe brief.<|im_end|>" in main.text and "system\nGuess.<|im_end|>" in disturbed.text
+    (tokens,) = Tokens.rows(main.inputs, {}, model.config.image_token_id, lambda: engine._reader)
+    assert_equal_inputs(
+        tokens.prompt(cf.Variant("x", system="Guess.")).inputs(), disturbed.inputs, "generate"
+    )

@@ -1,0 +1,36 @@
+import pytest
+import torch
+import zoo
+from agreement import tokenized
+
+from contrafuse.ops import native
+from contrafuse.runners.tower import accelerated
+
+
+def counted(monkeypatch, name):
+    calls, op = [], getattr(native, name)
+    monkeypatch.setattr(native, name, lambda *args, **kwargs: calls.append(1) or op(*args, **kwargs))
+    return calls
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@torch.inference_mode()
+def test_native_attention_serves_the_copy_alone_and_only_without_a_mask(monkeypatch, padded):
+    model, processor = zoo.load("idefics3")
+    pixels = tokenized(processor, zoo.conversation("", zoo.picture(0)))["pixel_values"][0]
+    mask = torch.ones(len(pixels), 4, 4, dtype=torch.bool)
+    mask[:, -1] = not padded
+    tower, calls = model.model.vision_model, counted(monkeypatch, "full_attention")
+    ours, theirs = (module(pixels, mask).last_hidden_state for module in (accelerated(tower), tower))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    assert len(calls) == (0 if padded else len(tower.encoder.layers))
+
+
+@pytest.mark.skipif("avx2" not in native.instruction_sets(), reason="needs AVX2")
+@torch.inference_mode()
+def test_bfloat16_on_avx2_takes_the_native_matmul(monkeypatch):
+    monkeypatch.setattr(native, "instruction_sets", lambda: ["avx2"])
+    calls, layer = counted(monkeypatch, "linear"), torch.nn.Linear(40, 24).bfloat16()
+    x = torch.randn(2, 9, 40, generator=torch.Generator().manual_seed(0)).bfloat16()
+    torch.testing.assert_close(accelerated(layer)(x), layer(x))
+    assert len(calls) == 1
