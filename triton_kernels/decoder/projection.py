@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from contrafuse.triton_kernels.decoder.pointwise import silu
-from contrafuse.triton_kernels.decoder.portable import alignment, dot, narrow
+from contrafuse.triton_kernels.portable import alignment, dot, narrow
 
 MAX_WEIGHTS = 3
 DOT_TOKENS = 16

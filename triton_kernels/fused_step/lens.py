@@ -12,7 +12,6 @@ tensor-core product, [2 · DEPTH, HIDDEN] × [HIDDEN, KEYWORDS], with at least 1
 import triton
 import triton.language as tl
 
-from contrafuse.triton_kernels.decoder.portable import dot, dynamic_range, narrow
 from contrafuse.triton_kernels.fused_step.keys import INF, append, shortlist, token_of
 from contrafuse.triton_kernels.fused_step.rule import (
     KEYWORD_TEMPERATURE,
@@ -22,6 +21,7 @@ from contrafuse.triton_kernels.fused_step.rule import (
     SPIKE_WEIGHT,
     UPDATE_FLOOR,
 )
+from contrafuse.triton_kernels.portable import dot, dynamic_range, narrow
 
 
 @triton.jit

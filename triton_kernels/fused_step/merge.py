@@ -12,7 +12,6 @@ Every branch here depends on values that all of the program's threads hold alike
 import triton
 import triton.language as tl
 
-from contrafuse.triton_kernels.decoder.portable import dynamic_range
 from contrafuse.triton_kernels.fused_step.keys import (
     INF,
     LAST_TOKEN,
@@ -41,6 +40,7 @@ from contrafuse.triton_kernels.fused_step.rule import (
     within,
 )
 from contrafuse.triton_kernels.fused_step.scan import BLOCKS, COUNTS, runner_up_of
+from contrafuse.triton_kernels.portable import dynamic_range
 
 THREADS = tl.constexpr(256)
 SWEEP = tl.constexpr(4096)
