@@ -121,7 +121,8 @@ def _answer(workload: Workload, engine: Engine, entrant: Entrant) -> cases.Answe
 
 
 def _take_turns(lanes: Sequence[_Lane], settings: Settings, device: torch.device, size: int) -> float:
-    """Fills the lanes, and returns the best bandwidth seen between rounds."""
+    """Fills the lanes, and returns the better of the bandwidths before and after."""
+    before = bandwidth.read_bandwidth(device, size)  # not between rounds, where it slows the next run
     for lane in lanes:
         with busy(f"Warming up: {lane.case.label}, {lane.entrant.name}"):
             began = time.perf_counter()
@@ -131,14 +132,12 @@ def _take_turns(lanes: Sequence[_Lane], settings: Settings, device: torch.device
     for lane in lanes if device.type == "cuda" else ():
         if lane.entrant.kind == "engine":
             lane.run()
-    rates = [bandwidth.read_bandwidth(device, size)]
     for number in range(1, settings.rounds + 1):
         if sys.stderr.isatty():
             note(f"Round {number} of {settings.rounds}")
         for lane in lanes:  # without a spinner, whose thread would run on the clock
             lane.samples.append(_checked(lane, settings))
-        rates.append(bandwidth.read_bandwidth(device, size))
-    return max(rates)
+    return max(before, bandwidth.read_bandwidth(device, size))
 
 
 def _checked(lane: _Lane, settings: Settings) -> Sample:
