@@ -8,21 +8,16 @@ from importlib.util import find_spec
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from contrafuse.ops.contract import Attention, Packing, Span
 from contrafuse.ops.torch_decoder import attend_spans
-
-# On Hopper torch would put cuDNN first, which builds a plan for every new prompt length.
-_TORCH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend_span(q: Tensor, span: Span, packing: Packing, attention: Attention, out: Tensor) -> None:
     """Attention of one span's rotated q [fresh, heads, head_dim] over its branch's slots."""
     flash_attn_func = _package() if _supported(q) else None
     if flash_attn_func is None:
-        with sdpa_kernel(_TORCH_KERNELS):
-            attend_spans(q, replace(packing, spans=[span]), attention, out)
+        attend_spans(q, replace(packing, spans=[span]), attention, out)
         return
     # The package pages in blocks of 256 slots, so the branch is gathered. Its mask aligns bottom-right.
     slots = packing.table[span.row, : span.cached + span.fresh]

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from contrafuse.ops.contract import Attention, Linear, Norm, Packing
+
+# On Hopper torch would put cuDNN first, which builds a plan for every new context length.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -46,15 +50,16 @@ def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor)
     start = 0
     for row, cached, fresh in packing.spans:
         slots = packing.table[row, : cached + fresh]
-        mixed = F.scaled_dot_product_attention(
-            q[None, start : start + fresh].transpose(1, 2),
-            attention.keys.index_select(1, slots)[None],
-            attention.values.index_select(1, slots)[None],
-            # `is_causal` would align the mask top-left, which hides the cache.
-            attn_mask=causal_lower_right(fresh, cached + fresh) if fresh > 1 else None,
-            scale=attention.scale,
-            enable_gqa=True,
-        )
+        with sdpa_kernel(_KERNELS):
+            mixed = F.scaled_dot_product_attention(
+                q[None, start : start + fresh].transpose(1, 2),
+                attention.keys.index_select(1, slots)[None],
+                attention.values.index_select(1, slots)[None],
+                # `is_causal` would align the mask top-left, which hides the cache.
+                attn_mask=causal_lower_right(fresh, cached + fresh) if fresh > 1 else None,
+                scale=attention.scale,
+                enable_gqa=True,
+            )
         out[start : start + fresh] = mixed[0].transpose(0, 1).flatten(1)
         start += fresh
 
