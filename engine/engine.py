@@ -13,7 +13,7 @@ from torch import Tensor
 
 from contrafuse import analysis, loading
 from contrafuse.errors import InputError
-from contrafuse.methods.parameters import Count, Range, Share, check
+from contrafuse.methods.parameters import Count, Range, Seed, Share, check
 from contrafuse.methods.plan import Context, Method, Variant
 from contrafuse.methods.registry import AnyMethod, MethodLike, resolve
 from contrafuse.ops.select import BackendName
@@ -183,7 +183,7 @@ class Engine:
     ) -> Generator[tuple[int, Reply | Choice | Exception], None, None]:
         """Each task's index and result, as it finishes. One that fails gives its error, and the rest go on.
 
-        Tasks are read as room comes free. The other options are the generation options of `generate`.
+        Tasks are read a few ahead of the model. The other options are the generation options of `generate`.
         """
         assembly = self._assembly()
         call, reader = self._call(assembly, options), self._reader
@@ -192,6 +192,7 @@ class Engine:
 
         def make(task: Task, seed: int | None) -> Job:
             began, method = time.perf_counter(), resolve(task.method)
+            check("seed", seed, Seed | None)
             source = Chat(reader, task.messages, processor_kwargs, chat_template_kwargs)
             if task.candidates is not None:
                 forms = token_forms(
@@ -276,15 +277,16 @@ class Engine:
         def detokenize(tokens: list[int]) -> str:
             return str(tokenizer.decode(tokens, skip_special_tokens=True)).strip() if tokenizer else ""
 
-        return Call(
-            Options(self.model, tokenizer, arguments, assembly.shell.arguments), assembly.limits, detokenize
-        )
+        return Call(Options(self.model, assembly.shell, tokenizer, arguments), assembly.limits, detokenize)
 
     @cached_property
     def _reader(self) -> Reader:
         if not hasattr(self.processor, "tokenizer"):
             raise InputError("this needs the model's processor, as in Engine(model, processor)")
-        limits, budget = self._assembly().limits, min(self._settings.budget(self.model.device), _PIXEL_BYTES)
+        limits, budget = (
+            self._assembly().limits,
+            min(self._settings.budget(torch.device("cpu")), _PIXEL_BYTES),
+        )
         return Reader(self.processor, limits.image_token, limits.context, budget)
 
 

@@ -12,6 +12,7 @@ from contrafuse.ops.contract import Attention, Linear, Norm, Packing
 
 # On Hopper torch would put cuDNN first, which builds a plan for every new context length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_GATHERED = 16_384  # slots copied out of the pool at a time
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -42,15 +43,18 @@ def attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> 
     slots = packing.table[packing.rows, packing.indices]
     attention.keys[:, slots] = _rotate(k, attention.k_norm, packing).transpose(0, 1)
     attention.values[:, slots] = v.transpose(0, 1)
-    attend_spans(_rotate(q, attention.q_norm, packing), packing, attention, out)
+    decoding = 1 < len(packing.spans) == len(qkv)
+    (_attend_tokens if decoding else attend_spans)(
+        _rotate(q, attention.q_norm, packing), packing, attention, out
+    )
 
 
 def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
     """Attention of rotated q [T, heads, head_dim] over the pool, a branch at a time, on torch's kernels."""
     start = 0
-    for row, cached, fresh in packing.spans:
-        slots = packing.table[row, : cached + fresh]
-        with sdpa_kernel(_KERNELS):
+    with sdpa_kernel(_KERNELS):
+        for row, cached, fresh in packing.spans:
+            slots = packing.table[row, : cached + fresh]
             mixed = F.scaled_dot_product_attention(
                 q[None, start : start + fresh].transpose(1, 2),
                 attention.keys.index_select(1, slots)[None],
@@ -60,8 +64,25 @@ def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor)
                 scale=attention.scale,
                 enable_gqa=True,
             )
-        out[start : start + fresh] = mixed[0].transpose(0, 1).flatten(1)
-        start += fresh
+            out[start : start + fresh] = mixed[0].transpose(0, 1).flatten(1)
+            start += fresh
+
+
+def _attend_tokens(q: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
+    """The same where every span is one token, for many branches at a time."""
+    longest = 1 + max(span.cached for span in packing.spans)
+    seen = torch.arange(longest, device=q.device) <= packing.indices[:, None]
+    slots = packing.table[packing.rows, :longest]
+    slots = torch.where(seen, slots, slots[:, :1])  # a masked slot must still hold numbers
+    grouped = q.unflatten(1, (len(attention.keys), -1))  # a KV head's query heads stand as its query tokens
+    size = max(_GATHERED // longest, 1)
+    with sdpa_kernel(_KERNELS):
+        for some in (slice(start, start + size) for start in range(0, len(q), size)):
+            k, v = (pool[:, slots[some]].transpose(0, 1) for pool in (attention.keys, attention.values))
+            mixed = F.scaled_dot_product_attention(
+                grouped[some], k, v, seen[some, None, None], scale=attention.scale
+            )
+            out[some] = mixed.flatten(1)
 
 
 def _rotate(x: Tensor, norm: Norm | None, packing: Packing) -> Tensor:

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from functools import partial
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
@@ -20,6 +19,7 @@ def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
     for name in given:
         if "video" in name:
             raise InputError(f"{name}: video is not supported; pass frames as images")
+    given.pop("labels", None)  # PaliGemma's processor returns them, and generating never reads them
     ids = given.pop("input_ids", None)
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
         raise InputError(
@@ -32,8 +32,9 @@ def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
         )
     marks = {name: given.pop(name).cpu() for name in MARKS if name in given}
     rows = [tuple(row[kept].tolist()) for row, kept in zip(ids.cpu(), mask, strict=True)]
+    own_marks = [{name: mark[at, kept][None] for name, mark in marks.items()} for at, kept in enumerate(mask)]
     if not given:
-        return [Prompt(row, image_token) for row in rows]
+        return [Prompt(row, image_token, None, own) for row, own in zip(rows, own_marks, strict=True)]
     if "pixel_values" not in given:
         raise InputError(f"{', '.join(given)}: not supported without pixel_values")
     if image_token is not None and not any(image_token in row for row in rows):
@@ -41,14 +42,13 @@ def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
 
     prompts = []
     shares = [given] if len(rows) == 1 else _shares(given, rows, image_token)
-    for at, (row, share) in enumerate(zip(rows, shares, strict=True)):
+    for row, share, own in zip(rows, shares, own_marks, strict=True):
         if share is None:
             prompts.append(Prompt(row, image_token))
             continue
-        own = {name: mark[at, mask[at]][None] for name, mark in marks.items()}
         if "cross_attention_mask" in own:
             own["cross_attention_mask"] = own["cross_attention_mask"][:, :, : share["pixel_values"].shape[1]]
-        prompts.append(Prompt(row, image_token, Images(partial(dict, share)), own))
+        prompts.append(Prompt(row, image_token, Images(share), own))
     return prompts
 
 

@@ -10,11 +10,13 @@ ESCAPE = "\ufdd0"
 
 
 class Codec:
-    def __init__(self, tokenizer: Any, placeholder: str | None) -> None:
+    def __init__(self, tokenizer: Any, placeholder: str, template: str) -> None:
+        """Control tokens are the special ones, and tags of the chat template that are not flagged so."""
         self._tokenizer = tokenizer
+        tags = {placeholder, *re.findall(r"<[^<>\s]+>", template)}
         added = tokenizer.added_tokens_decoder.items()
         self.controls: dict[int, str] = {
-            id_: token.content for id_, token in added if token.special or token.content == placeholder
+            id_: token.content for id_, token in added if token.special or token.content in tags
         }
         spellings = sorted((text for text in self.controls.values() if len(text) > 1), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")

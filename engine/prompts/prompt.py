@@ -11,24 +11,38 @@ import torch
 from torch import Tensor
 
 from contrafuse.errors import InputError
+from contrafuse.methods.noise import Noise
 
 
 class Images:
     """All of a prompt's image inputs: `pixel_values` with its masks and grids, as if processed alone.
 
-    They are made on first use, so that a branch which never runs never pays for its pixels.
+    A transform is applied on first use, so that a branch which never runs never pays for its pixels.
     """
 
-    def __init__(self, make: Callable[[], Mapping[str, Any]]) -> None:
-        self._make = make
+    def __init__(
+        self, source: "Mapping[str, Any] | Images", transform: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self._source, self._transform = source, transform
+        self.untransformed: Mapping[str, Any] = source.untransformed if isinstance(source, Images) else source
 
     @cached_property
     def inputs(self) -> Mapping[str, Any]:
-        return self._make()
+        inputs = self._source.inputs if isinstance(self._source, Images) else self._source
+        if self._transform is None:
+            return inputs
+        pixels = inputs["pixel_values"]
+        changed = self._transform(pixels.to(torch.float32, copy=True))  # it may work in place
+        if changed.shape != pixels.shape:
+            raise InputError(f"a pixel transform must keep the shape {tuple(pixels.shape)}")
+        return {**inputs, "pixel_values": changed}
 
     @cached_property
     def key(self) -> bytes:
-        """Equal for equal content. Token ids cannot tell a clean image from a noised one."""
+        """Equal only for equal content. Token ids cannot tell a clean image from a noised one."""
+        if isinstance(self._source, Images) and type(self._transform) is Noise:
+            # Known without drawing the noise, which a cached prefix then never needs.
+            return hashlib.sha256(self._source.key + repr(self._transform).encode()).digest()
         digest = hashlib.sha256()
         for name, value in sorted(self.inputs.items()):
             if isinstance(value, Tensor):
@@ -37,17 +51,6 @@ class Images:
             else:
                 digest.update(f"{name}={value!r}".encode())
         return digest.digest()
-
-    def transformed(self, transform: Callable[[Tensor], Tensor]) -> "Images":
-        def make() -> dict[str, Any]:
-            pixels = self.inputs["pixel_values"]
-            # A copy, in case the transform works in place.
-            changed = transform(pixels.to(torch.float32, copy=True))
-            if changed.shape != pixels.shape:
-                raise InputError(f"a pixel transform must keep the shape {tuple(pixels.shape)}")
-            return {**self.inputs, "pixel_values": changed}
-
-        return Images(make)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,16 +93,17 @@ class Prompt:
         if not self.marks:
             return Prompt(ids, self.image_token, self.images)
         twins, blank = self.image_positions, len(self.ids)
+        image_token = self.image_token if twins else None
         text = {}
         seen = 0
         for at, token in enumerate(self.ids):
-            seen += token == self.image_token
-            if token != self.image_token:
+            seen += token == image_token
+            if token != image_token:
                 text[seen] = at
         sources, seen = [], 0
         for token in ids:
-            sources.append(twins[seen] if token == self.image_token else text.get(seen, blank))
-            seen += token == self.image_token
+            sources.append(twins[seen] if token == image_token else text.get(seen, blank))
+            seen += token == image_token
         marks = {
             name: torch.cat([mark, torch.zeros_like(mark[:, :1])], dim=1)[:, sources]
             for name, mark in self.marks.items()

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from threading import Lock
 from typing import Any, get_type_hints
@@ -30,9 +31,10 @@ class Reader:
     def __init__(self, processor: Any, image_token: int | None, context: int, cache_bytes: int) -> None:
         self.processor = processor
         self._placeholder = str(getattr(processor, "image_token", None) or "<image>")
-        self.codec = Codec(processor.tokenizer, self._placeholder)
+        self._template_source = str(getattr(processor, "chat_template", ""))
+        self.codec = Codec(processor.tokenizer, self._placeholder, self._template_source)
         self._image_token, self._context = image_token, context
-        self._parsers: dict[bool, Parser] = {}
+        self._parsers: dict[tuple[bool, bool | None], Parser] = {}
         self._processed: LRU[Transcript] = LRU(cache_bytes)
         self._lock = Lock()
 
@@ -60,7 +62,7 @@ class Reader:
                 f"{self._context:,} tokens holds; shorten it"
             )
         # With several images, where one expansion ends is known only for the text that they stood in.
-        key = _key(images[0], options) if len(images) == 1 else None
+        key = self._key(images[0], options) if len(images) == 1 else None
         with self._lock:
             known = self._processed.get(key)
         if known:
@@ -68,7 +70,7 @@ class Reader:
 
         prompt = self._process(rendered, images, options)
         try:
-            transcript = self.align(prompt, rendered)
+            transcript = self._align(prompt, rendered)
         except InputError:
             return prompt, None
         rewritten = transcript.rewrite(rendered)
@@ -80,18 +82,33 @@ class Reader:
                 self._processed.put(key, transcript, size)
         return rewritten, transcript
 
-    def align(self, prompt: Prompt, rendered: str) -> Transcript:
+    def _align(self, prompt: Prompt, rendered: str) -> Transcript:
         bos = self.processor.tokenizer.bos_token_id
         return Transcript.align(prompt, rendered, self.codec, self._placeholder, bos)
 
-    def parse(self, prompt: Prompt) -> list[Message]:
-        pictured = prompt.images is not None
-        if pictured not in self._parsers:
-            template = Template(self.processor, self.codec)
-            self._parsers[pictured] = Parser.learn(template, self._placeholder, pictured)
+    def recover(self, prompt: Prompt) -> tuple[Template, list[Message], Transcript]:
+        """The conversation behind some tokens, up to the last user's turn, and how it became them."""
+        # The one common option that changes past turns: GLM then ends each of the user's with "/nothink".
+        thinking = (False, None) if "enable_thinking" in self._template_source else (None,)
+        for switch in thinking:
+            with suppress(InputError):
+                return self._recover(prompt, switch)
+        self._parsers.clear()  # a template may print today's date
+        return self._recover(prompt, None)
+
+    def _recover(self, prompt: Prompt, thinking: bool | None) -> tuple[Template, list[Message], Transcript]:
+        options = {"add_generation_prompt": False} | (
+            {} if thinking is None else {"enable_thinking": thinking}
+        )
+        template, key = Template(self.processor, self.codec, options), (prompt.images is not None, thinking)
+        parser = self._parsers[key] = self._parsers.get(key) or Parser.learn(
+            template, self._placeholder, key[0]
+        )
         controls = {self.codec.controls[token] for token in set(prompt.ids) & self.codec.controls.keys()}
-        bos = self.processor.tokenizer.bos_token or ""
-        return self._parsers[pictured].parse(self.codec.spell(prompt.ids), controls, bos)
+        messages = parser.parse(
+            self.codec.spell(prompt.ids), controls, self.processor.tokenizer.bos_token or ""
+        )
+        return template, messages, self._align(prompt, template.render(messages))
 
     @cached_property
     def _known_options(self) -> set[str]:
@@ -115,6 +132,8 @@ class Reader:
             raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error
         return split(inputs, self._image_token)[0]
 
-
-def _key(image: Image, options: Mapping[str, Any]) -> tuple[object, ...]:
-    return image.size, hashlib.sha256(image.tobytes()).digest(), repr(options)
+    def _key(self, image: Image, options: Mapping[str, Any]) -> tuple[object, ...]:
+        """The processor's settings are part of it, since people change them in place."""
+        own = [value for value in vars(self.processor).values() if isinstance(value, int | float | str)]
+        settings = repr((options, vars(self.processor.image_processor)))
+        return image.size, hashlib.sha256(image.tobytes()).digest(), settings, *own

@@ -15,7 +15,7 @@ from contrafuse.methods.degraded import Solid
 from contrafuse.methods.plan import Variant
 from contrafuse.prompts.batch import split
 from contrafuse.prompts.messages import Message
-from contrafuse.prompts.prompt import Prompt
+from contrafuse.prompts.prompt import Images, Prompt
 from contrafuse.prompts.reader import Reader
 from contrafuse.prompts.template import Template
 from contrafuse.prompts.transcript import Transcript
@@ -30,7 +30,7 @@ class Source(ABC):
         edits_text = variant.query is not None or variant.system is not None or variant.without_image
         prompt = self._varied(variant) if edits_text or variant.image else self.given
         if variant.pixels and prompt.images:
-            prompt = replace(prompt, images=prompt.images.transformed(variant.pixels))
+            prompt = replace(prompt, images=Images(prompt.images, variant.pixels))
         return prompt
 
     @abstractmethod
@@ -104,17 +104,18 @@ class Tokens(Source):
         return super().prompt(variant)
 
     def query(self) -> str:
-        return self._template.query(self._parsed[0])
+        template, messages, _ = self._parsed
+        return template.query(messages)
 
     def _varied(self, variant: Variant) -> Prompt:
         try:
             prompt = self.given
             if replace(variant, image=None, pixels=None) != Variant(variant.name):
-                messages, transcript = self._parsed
-                prompt = transcript.rewrite(self._template.render(self._template.vary(messages, variant)))
+                template, messages, transcript = self._parsed
+                prompt = transcript.rewrite(template.render(template.vary(messages, variant)))
             if variant.image and prompt.images:
                 paint = self._painter(variant.image, prompt.images.inputs)
-                prompt = replace(prompt, images=prompt.images.transformed(paint))
+                prompt = replace(prompt, images=Images(prompt.images, paint))
         except InputError as error:
             raise InputError(
                 f"cannot build the branch {variant.name!r} from tokens: {error}; "
@@ -123,15 +124,8 @@ class Tokens(Source):
         return prompt
 
     @cached_property
-    def _template(self) -> Template:
-        reader = self.reader()
-        return Template(reader.processor, reader.codec, {"add_generation_prompt": False})
-
-    @cached_property
-    def _parsed(self) -> tuple[list[Message], Transcript]:
-        reader = self.reader()
-        messages = reader.parse(self.given)
-        return messages, reader.align(self.given, self._template.render(messages))
+    def _parsed(self) -> tuple[Template, list[Message], Transcript]:
+        return self.reader().recover(self.given)
 
     def _painter(self, transform: object, inputs: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:
         """What a solid image does to pixels, unless they are tiled: tiles are padded, and padding stays."""

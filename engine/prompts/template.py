@@ -49,8 +49,11 @@ class Template:
 
     def vary(self, messages: Sequence[Message], variant: Variant) -> Sequence[Message]:
         """The conversation of a variant."""
-        if variant.query is not None:
-            messages = edit.with_query(messages, self.codec.escape(variant.rewrite(self.query(messages))))
+        if callable(variant.query):
+            messages = edit.with_query(messages, variant.query(self.query(messages)))
+        elif variant.query is not None:
+            wrapper = self.codec.escape(variant.query)
+            messages = edit.with_query(messages, wrapper.replace("{query}", self.query(messages)))
         if variant.without_image:
             messages = edit.without_images(messages)
         if variant.system is not None:

@@ -47,7 +47,8 @@ class Transcript:
         expansions = self.expansions if len(segments) > 1 else []
         expanded = "".join(a + b for a, b in zip_longest(segments, expansions, fillvalue=""))
         ids = self.lead + self.codec.encode(expanded + self.tail)
-        return self.prompt.with_ids(ids) if expansions else Prompt(ids, self.prompt.image_token)
+        removed = self.expansions and not expansions
+        return Prompt(ids, self.prompt.image_token) if removed else self.prompt.with_ids(ids)
 
 
 def _match(

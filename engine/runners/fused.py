@@ -47,15 +47,19 @@ class FusedRunner:
         self._shell, self._decoder, self._backend = shell, decoder, backend
         self._deepstack = FAMILIES[shell.model.config.model_type].deepstack
         self._image_arguments = set(inspect.signature(shell.inner.get_image_features).parameters)
-        self._cache_bytes = cache_bytes
+        self._storage = Storage(decoder)
+        self._executor: Executor | None = None
+        self._budget = cache_bytes // self._storage.slot_bytes
         self.reset()
 
     def reset(self) -> None:
         self._seats: dict[Branch, _Seat] = {}
-        self._executor: Executor | None = None
-        self._storage = Storage(self._decoder)
         self.pool = SlotPool()
-        self._budget = self._cache_bytes // self._storage.slot_bytes
+        # Sound tensors are kept, since a traceback may hold them and new ones would come on top.
+        if self._executor and self._storage.slots <= 1 + self._budget:
+            self.pool.grow(self._storage.slots - 1)
+        else:
+            self._storage, self._executor = Storage(self._decoder), None
 
     def clear(self) -> None:
         self.pool.clear()
@@ -76,6 +80,8 @@ class FusedRunner:
     def release(self, branches: Sequence[Branch]) -> None:
         for branch in branches:
             self.pool.release(self._seats.pop(branch).slots)
+        if not self._seats and self.pool.capacity > self._budget:
+            self.reset()
 
     def extend(self, branches: Sequence[Branch], stage: Stage) -> Output:
         if new := [branch for branch in branches if not branch.cached]:
@@ -100,7 +106,7 @@ class FusedRunner:
         seat.keys = list(prompt.ids)
         if prompt.images and prompt.image_positions:
             # The index is a trie, so keying the first image token keys all that follows.
-            seat.keys[prompt.image_positions[0]] = prompt.images.key
+            seat.keys[prompt.image_positions[0]] = (prompt.images.key, *sorted(prompt.marks))
             if len(self.pool.match(seat.keys)) <= prompt.image_positions[-1]:
                 self._features(branch)
         positions = self._shell.positions(prompt).view(-1, len(prompt.ids))[-self._decoder.position_axes :]

@@ -9,12 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from contrafuse.errors import InputError
+from contrafuse.runners.families import FAMILIES
 from contrafuse.runners.runner import Branch, Output, Stage, nearest, preparing
 from contrafuse.runners.shell import Features, Shell, shallow
 from contrafuse.triton_kernels.rules import Lens
 
 # Each branch is a forward pass of its own, so more at once would only cost memory.
 _MOST_BRANCHES = 8
+
+# Known to attend causally over text. Any other model is fed as `generate` feeds it, the prompt and then a
+# token at a time: PaliGemma, for one, attends both ways over all of its first pass.
+_CAUSAL = {
+    *FAMILIES,
+    "mllama",
+    "gemma3",
+    "glm4v",
+    "glm4v_moe",
+    "glm46v",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+}
+_FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "embedding_norm", "ln_f")
 
 
 @dataclass(eq=False)
@@ -42,6 +59,7 @@ class TransformersRunner:
         self._shell, self._model = shell, shell.model
         self._cache_argument = "cache" if "cache" in shell.arguments else "past_key_values"
         self._depth: int = shell.model.config.get_text_config().num_hidden_layers
+        self._causal = shell.model.config.model_type in _CAUSAL
         self._seats: dict[Branch, _Seat] = {}
         self._running: Branch | None = None
         if hasattr(shell.inner, "get_image_features"):
@@ -64,7 +82,7 @@ class TransformersRunner:
             seat = self._seats[branch] = _Seat()
             # A model takes all its images in its first pass, and some attend both ways within one.
             with_images = pictured and fork > pictured[-1] and other.prompt.image_positions == pictured
-            if fork and (with_images or not (branch.prompt.images or other.prompt.images)):
+            if self._causal and fork and (with_images or not (branch.prompt.images or other.prompt.images)):
                 parent = self._seats[other]
                 while parent.parent and fork <= parent.fork:
                     parent = parent.parent
@@ -94,7 +112,12 @@ class TransformersRunner:
         seat = self._seats[branch]
         if not branch.cached:
             self._start(branch)
-        for end in sorted({*(fork for fork in seat.forks if fork > branch.cached), len(branch.tokens)}):
+        stops = (
+            seat.forks
+            if self._causal
+            else range(max(len(branch.prompt.ids), branch.cached), len(branch.tokens))
+        )
+        for end in sorted({*(stop for stop in stops if stop > branch.cached), len(branch.tokens)}):
             watch = first_layer is not None and end == len(branch.tokens)
             output = self._forward(branch, end, watch)
             if end in seat.forks:
@@ -130,7 +153,7 @@ class TransformersRunner:
         if "logits_to_keep" in self._shell.arguments:
             inputs["logits_to_keep"] = 1
         inputs = self._model.prepare_inputs_for_generation(
-            torch.tensor([branch.tokens[:end]], device=self._shell.device),
+            torch.tensor([branch.tokens[:end]]).to(self._shell.device, non_blocking=True),
             next_sequence_length=end - branch.cached,
             is_first_iteration=first,
             use_cache=True,
@@ -161,7 +184,13 @@ class TransformersRunner:
     def _states(self, hidden: Sequence[Tensor], first_layer: int) -> Tensor:
         """[layers, hidden], normalised; zeros before `first_layer`. transformers has normalised the last."""
         *earlier, last = (state[0, -1] for state in hidden[first_layer - self._depth :])
-        inner = self._model.get_decoder().norm(torch.stack([state.to(last.device) for state in earlier]))
+        text = self._model.get_decoder()
+        norm = next((getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name)), None)
+        if norm is None:
+            raise InputError(
+                f"hesitation needs the final norm of {type(text).__name__}; use another trigger or method"
+            )
+        inner = norm(torch.stack([state.to(last.device) for state in earlier])).to(last)
         return torch.cat([last.new_zeros(self._depth - len(earlier) - 1, len(last)), inner, last[None]])
 
     def _lens(self, states: Sequence[Tensor | None]) -> Lens | None:

@@ -6,12 +6,13 @@ import torch
 
 from contrafuse.lru import LRU
 from contrafuse.ops.contract import Backend
+from contrafuse.triton_kernels.capture import capture, on_side_stream
 
 
 class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._graphs: LRU[tuple[torch.cuda.CUDAGraph, object]] = LRU(256)
-        self._stream = torch.cuda.Stream(device)
+        self._device = device
         # Nothing that a pass allocates outlives it, so all graphs can share memory in any order.
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -21,13 +22,9 @@ class Graphs:
             known[0].replay()
             return
         # Capturing executes nothing. This run gives the result, and sets up kernels and cuBLAS's workspace.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        with on_side_stream(self._device):
             work()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
-            work()
+            graph = capture(work, self._pool)
         self._graphs.put(key, (graph, work))  # `work` keeps the captured buffers alive
 
 

@@ -35,7 +35,7 @@ class Shell:
         if model.base_model is not model:
             self.inner = shallow(model.base_model)
             setattr(self.model, model.base_model_prefix, self.inner)
-        self.device: torch.device = model.device
+        self.device = home(model)
         self.dtype: torch.dtype = model.dtype
         self.arguments = frozenset(inspect.signature(type(model).forward).parameters)
         self._recent: LRU[Features] = LRU(cache_bytes)
@@ -50,7 +50,7 @@ class Shell:
     def positions(self, prompt: Prompt) -> Tensor:
         """[1, tokens], or [axes, 1, tokens] for M-RoPE. Later tokens count on from the last."""
         ids = torch.tensor([prompt.ids])
-        inputs = {**prompt.marks, **(prompt.images.inputs if prompt.images else {})}
+        inputs = {**prompt.marks, **(prompt.images.untransformed if prompt.images else {})}
         inputs = {k: v.cpu() if "pixel" not in k and isinstance(v, Tensor) else v for k, v in inputs.items()}
         inputs["attention_mask"] = torch.ones_like(ids)
         return self.model._prepare_position_ids_for_generation(ids, inputs)  # type: ignore[no-any-return]
@@ -81,6 +81,14 @@ class Shell:
 
     def clear(self) -> None:
         self._recent.clear()
+
+
+def home(model: Any) -> torch.device:
+    """Where its inputs go. An offloaded model's own device can be "meta"."""
+    if model.device.type != "meta":
+        return torch.device(model.device)
+    placed = [place for place in getattr(model, "hf_device_map", {}).values() if place not in ("cpu", "disk")]
+    return torch.device(placed[0] if placed else "cpu")
 
 
 def shallow(module: nn.Module) -> Any:

@@ -16,8 +16,12 @@ class Storage:
         self.table = torch.zeros(64, 1024, dtype=torch.int32, device=empty.device)
         self.slot_bytes = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * empty.element_size()
 
+    @property
+    def slots(self) -> int:
+        return self.keys[0].shape[1]
+
     def fits(self, slots: int, rows: int, longest: int) -> bool:
-        return slots <= self.keys[0].shape[1] and rows <= len(self.table) and longest <= self.table.shape[1]
+        return slots <= self.slots and rows <= len(self.table) and longest <= self.table.shape[1]
 
     def grow(self, slots: int, rows: int, longest: int) -> None:
         """Keeps the contents but moves the tensors, so whatever was bound to them must be bound again."""

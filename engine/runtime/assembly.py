@@ -11,7 +11,7 @@ from contrafuse.runners.families import fused_decoder
 from contrafuse.runners.fused import FusedRunner
 from contrafuse.runners.generic import TransformersRunner
 from contrafuse.runners.runner import Runner
-from contrafuse.runners.shell import Shell
+from contrafuse.runners.shell import Shell, home
 from contrafuse.runners.survey import alteration
 from contrafuse.runtime.limits import Limits
 from contrafuse.runtime.loop import Loop
@@ -31,7 +31,10 @@ class Settings:
         """For KV and image features together."""
         if self.cache_bytes is not None:
             return self.cache_bytes
-        return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 1 << 30
+        if device.type != "cuda":
+            return 1 << 30
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + cached) // 2
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,9 @@ class Assembly:
 
     @classmethod
     def of(cls, model: Any, settings: Settings) -> Self:
-        backend, limits = select(settings.backend, model.device, model.dtype), Limits.of(model)
-        budget = settings.budget(model.device)
+        device = home(model)
+        backend, limits = select(settings.backend, device, model.dtype), Limits.of(model)
+        budget = settings.budget(device)
         # Foreign code can change what it does between calls, so nothing is kept from one to the next.
         altered = alteration(model)
         shell = Shell(model, 0 if altered else budget // 8)
@@ -58,5 +62,5 @@ class Assembly:
         else:
             runner = FusedRunner(shell, decoder, backend, budget - budget // 8)
             reason = f"{model.config.model_type} is a family of the fused decoder"
-        loop = Loop(runner, Scorer(backend, model.device, limits.vocabulary), settings.max_batch)
+        loop = Loop(runner, Scorer(backend, device, limits.vocabulary), settings.max_batch)
         return cls(backend.name, reason, limits, shell, loop)

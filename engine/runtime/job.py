@@ -1,8 +1,11 @@
 """The unit of admission."""
 
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from contrafuse.runtime.batch import Batch
 
@@ -16,6 +19,13 @@ class Job(ABC):
         self.branches = [branch for request in self.requests for branch in request.branches]
         self.done = False
         self.error: Exception | None = None
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            traceback.clear_frames(
+                error.__traceback__
+            )  # they hold the very tensors that a retry needs room for
 
     def review(self) -> None:  # noqa: B027
         """Called after a step in which a request finished. It may pause or wake batches.

@@ -99,7 +99,8 @@ class Loop:
                 error if isinstance(error, Exception) else InterruptedError("another call was interrupted")
             )
             for job in self._active:
-                job.error, job.done = shared, True
+                job.fail(shared)
+                job.done = True
             self._active.clear()
             self.runner.reset()
             if shared is not error:
@@ -153,7 +154,7 @@ class Loop:
             try:
                 return self._extend(turns)
             except BranchError as failure:
-                next(turn for turn in turns if failure.branch in turn.branches).job.error = failure.cause
+                next(turn for turn in turns if failure.branch in turn.branches).job.fail(failure.cause)
         return None
 
     def _extend(self, turns: Sequence[_Turn]) -> None:
@@ -203,4 +204,4 @@ def _charged_to(job: Job) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        job.error = error
+        job.fail(error)

@@ -13,6 +13,7 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 from contrafuse.errors import InputError
 from contrafuse.methods.parameters import Count, Seed, check
 from contrafuse.prompts.batch import MARKS
+from contrafuse.runners.shell import Shell
 from contrafuse.runtime.batch import Controls
 from contrafuse.runtime.picker import Policy
 from contrafuse.runtime.reply import Step
@@ -30,18 +31,17 @@ _OTHER_SEARCHES = (
     *("num_beams", "penalty_alpha", "dola_layers", "constraints", "force_words_ids", "guidance_scale"),
     *("token_healing", "output_attentions", "output_hidden_states"),
 )
+_FIELDS = [name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))]
 _NEUTRAL = {**GenerationConfig._get_default_generation_params(), "guidance_scale": 1}
+_SPREAD = 0x9E3779B97F4A7C15  # so that the copies of neighbouring seeds do not meet
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 _IMAGE_INPUT = re.compile("pixel|image|vision|aspect_ratio|spatial|video")
 
 
 class Options:
-    def __init__(
-        self, model: Any, tokenizer: Any, arguments: Mapping[str, Any], forward: frozenset[str]
-    ) -> None:
-        """`forward` names the arguments of the model's forward."""
+    def __init__(self, model: Any, shell: Shell, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
         arguments = dict(arguments)
-        self._model = model
+        self._model, self.device = model, shell.device
         self._tokenizer = arguments.pop("tokenizer", None) or tokenizer
         self._on_step: Callable[[Step], object] | None = arguments.pop("on_step", None)
         self.callbacks = {name: value for name in _CALLBACKS if (value := arguments.pop(name, None))}
@@ -66,7 +66,13 @@ class Options:
         except (ValueError, TypeError) as error:
             raise InputError(" ".join(str(error).split())) from error
         settings = {name: getattr(self.config, name, None) for name in _OTHER_SEARCHES}
-        settings |= {name: value for name, value in arguments.items() if name not in rest.keys() | _SUPPORTED}
+        passed = {
+            name: value
+            for name in _FIELDS
+            if (value := getattr(base, name, None)) != getattr(model.generation_config, name, None)
+        }
+        passed |= {name: value for name, value in arguments.items() if name not in rest}
+        settings |= {name: value for name, value in passed.items() if name not in _SUPPORTED}
         for name, value in settings.items():
             if value != _NEUTRAL.get(name) and (value or name == "use_cache") and value is not None:
                 raise InputError(
@@ -75,19 +81,15 @@ class Options:
         self.inputs = {name: value for name, value in rest.items() if value is not None}
         """What is left for the model itself."""
         for name in self.inputs:
-            pictorial = _IMAGE_INPUT.search(name) and (name in forward or "video" in name)
-            if not pictorial and name not in ("input_ids", "attention_mask", *MARKS):
+            pictorial = _IMAGE_INPUT.search(name) and (name in shell.arguments or "video" in name)
+            if not pictorial and name not in ("input_ids", "attention_mask", "labels", *MARKS):
                 raise InputError(
                     f"{name} is not an option that contrafuse supports; check its spelling, or drop it"
                 )
-        model._prepare_special_tokens(self.config, True, device=model.device)
+        model._prepare_special_tokens(self.config, True, device=self.device)
         if isinstance(ids := self.inputs.get("input_ids"), Tensor) and "attention_mask" not in self.inputs:
-            mask = model._prepare_attention_mask_for_generation(ids.to(model.device), self.config, {})
+            mask = model._prepare_attention_mask_for_generation(ids.to(self.device), self.config, {})
             self.inputs["attention_mask"] = mask
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device(self._model.device)
 
     def require_chat(self, lone: bool) -> None:
         """Refuses what makes sense for tokens only."""
@@ -103,16 +105,17 @@ class Options:
 
     def seed(self, seed: int | None, lone: bool) -> int | None:
         """A request's own. None leaves a lone request to torch's global generator, as transformers does."""
-        check("seed", seed, Seed | None)
         return (
             seed if seed is not None or lone or not self.config.do_sample else int(torch.randint(2**62, ()))
         )
 
     def seeds(self, seed: int | None, rows: int) -> list[int | None]:
         """For the rows of `generate`, in which each prompt stands `num_return_sequences` times."""
+        check("seed", seed, Seed | None)
         own = [self.seed(seed, rows == 1) for _ in range(rows)]
         return [
-            None if s is None else s + row % self.config.num_return_sequences for row, s in enumerate(own)
+            None if s is None else s ^ (row % self.config.num_return_sequences * _SPREAD) % 2**63
+            for row, s in enumerate(own)
         ]
 
     def announce(self, ids: Tensor) -> None:

@@ -273,3 +273,17 @@ def test_neutral_values_pass(engine, one, plain):
     assert (
         engine.generate(**one, max_new_tokens=2, length_penalty=1.0, **neutral)[0, -2:].tolist() == plain[:2]
     )
+
+
+def test_a_generation_config_is_held_to_the_same_rule(engine, one):
+    with pytest.raises(cf.InputError, match="prompt_lookup_num_tokens"):
+        engine.generate(
+            **one, generation_config=hf.GenerationConfig(max_new_tokens=2, prompt_lookup_num_tokens=3)
+        )
+
+
+def test_neighbouring_seeds_share_no_sample(engine, one):
+    options = {**one, "do_sample": True, "temperature": 3.0, "num_return_sequences": 3, "max_new_tokens": 8}
+    assert (
+        len({tuple(row) for seed in range(3) for row in engine.generate(**options, seed=seed).tolist()}) == 9
+    )

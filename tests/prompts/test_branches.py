@@ -158,3 +158,67 @@ def test_a_template_that_takes_the_system_message_as_a_string():
     assert_equal_inputs(
         tokens.prompt(cf.Variant("x", system="Guess.")).inputs(), disturbed.inputs, "generate"
     )
+
+
+def both_ways(model, processor, method, **options):
+    """The last branch's text from `chat`, once `generate` is seen to build the same."""
+    engine, messages = cf.Engine(model, processor), CONVERSATIONS["turns"]
+    for _ in range(2):
+        given = engine.branches(messages, "plain", chat_template_kwargs=options)["main"]
+        *_, branch = engine.branches(messages, method, chat_template_kwargs=options).values()
+        (tokens,) = Tokens.rows(given.inputs, {}, model.config.image_token_id, lambda: engine._reader)
+        assert_equal_inputs(
+            tokens.prompt(method.plan(cf.Context(5)).variants[-1]).inputs(), branch.inputs, "generate"
+        )
+        processor.chat_template = processor.chat_template.replace("Monday", "Tuesday")
+    return branch.text
+
+
+def test_glms_switch_for_thinking_is_no_part_of_the_query():
+    model, processor = zoo.build("glm4v")
+    switch = "('/nothink' if message.role == 'user' and enable_thinking is false else '')"
+    processor.chat_template = processor.chat_template.replace(
+        "+ body(message)", f"+ body(message) + {switch}"
+    )
+    assert "Respond./nothink" in both_ways(model, processor, cf.HTDC(), enable_thinking=False)
+    assert "nothink" not in both_ways(model, processor, cf.HTDC())
+
+
+def test_a_template_that_prints_the_date():
+    model, processor = zoo.build("qwen2_vl")
+    processor.chat_template = processor.chat_template.replace(
+        "You are a helpful assistant.", "Today is Monday."
+    ).replace("system\\nToday", "date\\nToday")
+    assert "Today is Tuesday." in both_ways(model, processor, cf.TPCD())
+
+
+def test_a_templates_tags_stay_text_even_if_they_are_not_special():
+    model, processor = zoo.build("qwen3_vl")
+    processor.tokenizer.add_tokens(["<tool_call>"])
+    processor.chat_template += "{# <tool_call> #}"
+    branch = cf.Engine(model, processor).branches([turn("user", A, "Is <tool_call> text?")], "tpcd")["safe"]
+    assert "Is <tool_call> text?" in branch.text
+    assert processor.tokenizer.convert_tokens_to_ids("<tool_call>") not in branch.inputs["input_ids"]
+
+
+def test_control_tokens_that_a_caller_tokenised_stay_control_tokens(engine_for):
+    engine = engine_for("qwen3_vl")
+    messages = [turn("user", A, "What is <|endoftext|> for?")]
+    (tokens,) = Tokens.rows(
+        tokenized(engine.processor, messages), {}, engine.model.config.image_token_id, lambda: engine._reader
+    )
+    safe = tokens.prompt(cf.TPCD().plan(cf.Context(5)).main)
+    assert_equal_inputs(
+        safe.inputs(), baseline.branch_inputs(engine.processor, messages, cf.TPCD())["safe"], "safe"
+    )
+
+
+def test_a_processor_changed_in_place_is_not_served_from_the_cache():
+    engine, messages = cf.Engine(*zoo.build("idefics3")), CONVERSATIONS["image first"]
+    for splitting in (True, False):
+        engine.processor.image_processor.do_image_splitting = splitting
+        assert_equal_inputs(
+            engine.branches(messages, "plain")["main"].inputs,
+            tokenized(engine.processor, messages),
+            splitting,
+        )

@@ -4,6 +4,7 @@ import gc
 import random
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -91,13 +92,18 @@ def test_a_fault_in_the_callers_code(engine, fault, where):
 
 
 def test_running_out_of_memory_leaves_no_unwritten_prefix_behind(engine, monkeypatch):
+    held = []
+
     def exhausted(*args, **kwargs):
+        activations = torch.empty(1)
+        held.append(weakref.ref(activations))
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(Program, "run", exhausted)
         patch.setattr(torch.nn.functional, "silu", exhausted)
         engine.chat(MESSAGES, METHOD, max_new_tokens=4)
+    assert [reference() for reference in held] == [None]
 
 
 def test_ctrl_c_at_any_call(engine):
@@ -136,8 +142,11 @@ def test_one_bad_task_leaves_the_others_alone(engine):
             return cf.Plan((cf.Contrast(cf.Variant("broken", pixels=lambda pixels: 1 / 0), 1.0),))
 
     tasks = [cf.Task(MESSAGES, "tpcd"), cf.Task(MESSAGES, Broken()), cf.Task([]), cf.Task(MESSAGES, "vcd")]
+    tasks.append(cf.Task(MESSAGES, seed=-1))
     results = dict(engine.stream(tasks, max_new_tokens=5))
-    assert isinstance(results[1], ZeroDivisionError) and isinstance(results[2], cf.InputError)
+    assert isinstance(results[1], ZeroDivisionError) and {type(results[2]), type(results[4])} == {
+        cf.InputError
+    }
     for at in (0, 3):
         assert results[at].token_ids == engine.chat(MESSAGES, tasks[at].method, max_new_tokens=5).token_ids
 

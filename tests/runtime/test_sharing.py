@@ -3,10 +3,12 @@
 import random
 
 import pytest
+import torch
 import zoo
-from agreement import assert_nothing_held
+from agreement import assert_agrees, assert_nothing_held, expected, tokenized
 
 import contrafuse as cf
+from contrafuse.runners import generic
 from contrafuse.runtime import loop
 
 PICTURE = zoo.picture(0)
@@ -132,3 +134,34 @@ def test_the_cache_stays_within_its_budget(engine_for):
     engine.chat([zoo.conversation("What?", zoo.picture(seed)) for seed in range(40)], "vcd", max_new_tokens=3)
     storage = engine._assembly().loop.runner._storage
     assert 500_000 < sum(tensor.nbytes for tensor in storage.keys + storage.values) <= 1_000_000
+
+
+def test_a_request_beyond_the_budget_runs_and_gives_the_memory_back(engine_for):
+    engine = engine_for(cache_bytes=1_000_000)
+    first = engine.chat(MESSAGES, "htdc", max_new_tokens=1).token_ids
+    assert engine.chat(MESSAGES, "htdc", max_new_tokens=1900, eos_token_id=first).token_ids == first
+    assert engine._assembly().loop.runner._storage.slots == 0
+
+
+def test_a_cached_noised_prefix_draws_no_noise(engine_for, monkeypatch):
+    engine, method = engine_for("qwen3_vl"), cf.VCD(beta=0)
+    first = engine.chat(MESSAGES, method, max_new_tokens=4).token_ids
+    assert engine.chat(MESSAGES, cf.VCD(beta=0, noise_seed=1), max_new_tokens=4).stats.vision_passes == 1
+    monkeypatch.delattr(torch, "randn")
+    assert engine.chat(MESSAGES, method, max_new_tokens=4).token_ids == first
+
+
+def test_a_prefix_at_other_positions_is_not_reused(engine_for, device):
+    engine = engine_for("qwen3_vl")
+    inputs = {**tokenized(engine.processor, MESSAGES).to(device), "max_new_tokens": 12}
+    engine.generate(**{**inputs, "mm_token_type_ids": None})
+    assert torch.equal(engine.generate(**inputs), engine.model.generate(**inputs))
+
+
+def test_a_model_that_may_not_be_causal_is_fed_as_generate_feeds_it(engine_for, monkeypatch):
+    monkeypatch.setattr(generic, "_CAUSAL", ())
+    engine, method = engine_for("gemma3"), cf.HTDC(trigger="random", random_rate=0.3)
+    reply = engine.chat(MESSAGES, method, max_new_tokens=12)
+    assert_agrees(reply, expected(engine, MESSAGES, method, 12))
+    last = max(at for at, step in enumerate(reply.steps, 1) if step.triggered)
+    assert (reply.stats.reused_tokens, reply.stats.forward_passes) == (0, 12 + 2 * last)

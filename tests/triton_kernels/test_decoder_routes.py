@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 from contrafuse.ops import triton_backend
 from contrafuse.triton_kernels.decoder import routes
 from contrafuse.triton_kernels.decoder.projection import Finish
-from contrafuse.triton_kernels.decoder.scratch import scratch
+from contrafuse.triton_kernels.scratch import scratch
 
 LIBRARY = triton_backend.backend(lambda projection: "library")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from contrafuse.triton_kernels.decoder.pointwise import bind_activate, bind_normalize
 from contrafuse.triton_kernels.decoder.projection import DOT_TOKENS, Finish, Tile, bind_projection
-from contrafuse.triton_kernels.decoder.scratch import scratch
 from contrafuse.triton_kernels.decoder.timing import time_cold
+from contrafuse.triton_kernels.scratch import scratch
 
 Route = Tile | Literal["library"]
 """The fused kernel with this tile, or torch's matmul (cuBLAS) between pointwise kernels."""

@@ -2,9 +2,11 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import torch
+
+from contrafuse.triton_kernels.capture import capture, on_side_stream
 
 _LAUNCHES = 8
 
@@ -16,9 +18,7 @@ def time_cold(launch: Callable[[], object], device: torch.device, replays: int =
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     ballast = torch.zeros(2 * cache_bytes // 4096, 1024, dtype=torch.float32, device=device)
     flush = partial(torch.sum, ballast, 1, out=ballast.new_empty(len(ballast)))
-    stream = _side_stream(device)
-    torch.cuda.synchronize(device)
-    with torch.cuda.stream(stream):
+    with on_side_stream(device):
         graphs = [_capture([flush]), _capture([flush, launch])]
         marks = [[torch.cuda.Event(enable_timing=True) for _ in range(3)] for _ in range(replays)]
         for graph in graphs:  # uploads the graphs, and lets the host get ahead of the device
@@ -28,26 +28,12 @@ def time_cold(launch: Callable[[], object], device: torch.device, replays: int =
             for graph, end in zip(graphs, ends, strict=True):
                 graph.replay()
                 end.record()
-    stream.synchronize()
+    marks[-1][-1].synchronize()
     added = [middle.elapsed_time(end) - start.elapsed_time(middle) for start, middle, end in marks]
     return float(1000 * statistics.median(added) / _LAUNCHES)
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each device, because cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
 
 
 def _capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
     for call in calls:  # compiling and creating handles cannot be captured
         call()
-    # `torch.cuda.graph` would also empty the allocator's cache, for every candidate.
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
-        for call in list(calls) * _LAUNCHES:
-            call()
-    finally:
-        graph.capture_end()
-    return graph
+    return capture(lambda: [call() for call in list(calls) * _LAUNCHES])

@@ -11,6 +11,7 @@ from contrafuse.triton_kernels.checks import check_reach, check_step
 from contrafuse.triton_kernels.fused_step.merge import THREADS, merge
 from contrafuse.triton_kernels.fused_step.scan import BLOCKS, scan
 from contrafuse.triton_kernels.rules import Lens, Rules
+from contrafuse.triton_kernels.scratch import scratch
 
 _MOST_GROUPS = 4096  # the merge keeps their peaks in registers
 _STAGE_BYTES = 32_768  # three stages of the lens's product fit the 99 KB of the smallest sm_8x parts
@@ -42,13 +43,14 @@ def bind_step(
     blocks = triton.cdiv(vocabulary, block)
     depth, keywords = _rounded(extent.layers, 16), _rounded(extent.keywords, 32)
 
-    def scratch(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.empty(extent.rows, *shape, dtype=dtype, device=main.device)
+    def shared_scratch(role: str, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        # An engine binds many sets of rules to one logits buffer.
+        return scratch(main, role, (_rounded(extent.rows, 1), *shape), dtype)
 
     pieces, hidden, chunk = None, 0, 0
     if lens.head is not None:
         hidden = lens.head.shape[1]
-        pieces = scratch(2, depth, hidden, dtype=lens.head.dtype)
+        pieces = shared_scratch("pieces", 2, depth, hidden, dtype=lens.head.dtype)
         # float32 is multiplied in registers, not on tensor cores, and longer chunks would spill.
         longest = 32 if lens.head.dtype == torch.float32 else _STAGE_BYTES // 4 // max(2 * depth, keywords)
         chunk = min(longest, _rounded(hidden, 16))
@@ -71,10 +73,10 @@ def bind_step(
         "layer_stride": lens.states.stride(0),
         "state_stride": lens.states.stride(1),
         "pieces": pieces,
-        "peaks": scratch(groups),
-        "seconds": scratch(groups, dtype=torch.float32),
-        "leaders": scratch(2, BLOCKS.value),
-        "tallies": scratch(2, BLOCKS.value, dtype=torch.float32),
+        "peaks": shared_scratch("peaks", groups),
+        "seconds": shared_scratch("seconds", groups, dtype=torch.float32),
+        "leaders": shared_scratch("leaders", 2, BLOCKS.value),
+        "tallies": shared_scratch("tallies", 2, BLOCKS.value, dtype=torch.float32),
         "scores": scores,
         "BLOCK": block,
         "GROUP": group,
@@ -96,7 +98,7 @@ def bind_step(
         **shared,
         head=lens.head,
         head_bias=lens.head_bias,
-        lists=scratch(groups + blocks * block),
+        lists=shared_scratch("lists", groups + blocks * block),
         record=record,
         KEYWORDS=keywords,
         CHUNK=chunk,

@@ -1,4 +1,4 @@
-"""Working memory, shared between the layers of a decoder."""
+"""Working memory, shared between launches that cannot overlap."""
 
 from weakref import WeakValueDictionary
 
