@@ -33,6 +33,11 @@ class Variant:
     def alters_image(self) -> bool:
         return bool(self.image or self.pixels or self.without_image)
 
+    def rewrite(self, query: str) -> str:
+        if callable(self.query):
+            return self.query(query)
+        return query if self.query is None else self.query.replace("{query}", query)
+
 
 @dataclass(frozen=True)
 class Contrast:

@@ -1,7 +1,7 @@
 """A processor's chat template."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jinja2 import TemplateError
@@ -49,11 +49,10 @@ class Template:
 
     def vary(self, messages: Sequence[Message], variant: Variant) -> Sequence[Message]:
         """The conversation of a variant."""
-        if callable(variant.query):
-            messages = edit.with_query(messages, variant.query(self.query(messages)))
-        elif variant.query is not None:
-            wrapper = self.codec.escape(variant.query)
-            messages = edit.with_query(messages, wrapper.replace("{query}", self.query(messages)))
+        if isinstance(variant.query, str):  # the query itself is escaped already, where it should be
+            variant = replace(variant, query=self.codec.escape(variant.query))
+        if variant.query is not None:
+            messages = edit.with_query(messages, variant.rewrite(self.query(messages)))
         if variant.without_image:
             messages = edit.without_images(messages)
         if variant.system is not None:
