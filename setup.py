@@ -22,6 +22,7 @@ KERNELS = {
     "csrc/project.cpp": ["-ffp-contract=fast"],
     "csrc/attend.cpp": ["-ffp-contract=fast"],
     "csrc/full_attention.cpp": ["-ffp-contract=fast"],
+    "csrc/lookup.cpp": [],
     "csrc/step.cpp": ["-ffp-contract=off"],
 }
 X86_SETS = {

@@ -55,6 +55,11 @@ struct FullAttention {
   float scale;
 };
 
+// All bfloat16. The table has an entry for each bit pattern.
+struct Lookup {
+  Array x, table, out;
+};
+
 constexpr Size kRuleColumns = 17, kRecordColumns = 7;
 
 struct Step {
@@ -80,6 +85,7 @@ void run_tasks(int threads, Size tasks, void (*body)(const void*, Size), const v
   void project(const Projection&, int threads);           \
   void attend(const Attend&, int threads);                \
   void full_attention(const FullAttention&, int threads); \
+  void lookup(const Lookup&, int threads);                \
   void step(const Step&, int threads);                    \
   }
 

@@ -16,11 +16,13 @@ struct Kernels {
   void (*project)(const Projection&, int);
   void (*attend)(const Attend&, int);
   void (*full_attention)(const FullAttention&, int);
+  void (*lookup)(const Lookup&, int);
   void (*step)(const Step&, int);
 };
 
-#define KERNELS(isa, condition) \
-  {#isa, []() -> bool { return condition; }, isa::project, isa::attend, isa::full_attention, isa::step}
+#define KERNELS(isa, condition)                                                             \
+  {#isa, []() -> bool { return condition; }, isa::project, isa::attend, isa::full_attention, \
+   isa::lookup, isa::step}
 #define HAS __builtin_cpu_supports
 
 const Kernels kKernels[] = {
@@ -131,6 +133,16 @@ Run bind_full_attention(const Kernels& kernels, PyObject* arguments, Arrays& arr
   return [kernel = kernels.full_attention, job](int threads) { kernel(job, threads); };
 }
 
+Run bind_lookup(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
+  PyObject *x, *table, *out;
+  parse(arguments, "OOO", &x, &table, &out);
+  const Lookup job{arrays.contiguous(x, 2), arrays.contiguous(table, 1), arrays.contiguous(out, 2)};
+  const Dtype dtype = Dtype::bfloat16;
+  REQUIRE(is(job.x, dtype, job.out.rows, job.out.columns) && is(job.out, dtype, job.x.rows, job.x.columns));
+  REQUIRE(is(job.table, dtype, 1, 1 << 16));
+  return [kernel = kernels.lookup, job](int threads) { kernel(job, threads); };
+}
+
 Run bind_step(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   PyObject *main, *others, *table, *states, *head, *head_bias, *norm, *scores, *record;
   Size layers_at;
@@ -213,9 +225,10 @@ PyObject* bind(PyObject*, PyObject* arguments) {
     const auto binder = name == "project"          ? bind_project
                         : name == "attend"         ? bind_attend
                         : name == "full_attention" ? bind_full_attention
+                        : name == "lookup"         ? bind_lookup
                         : name == "step"           ? bind_step
                                                    : nullptr;
-    if (!binder) fail("there is no op '%s'; give project, attend, full_attention or step", op);
+    if (!binder) fail("there is no op '%s'; give project, attend, full_attention, lookup or step", op);
 
     auto bound = std::make_unique<Bound>();
     bound->run = binder(kernels_named(instruction_set), operands, bound->arrays);

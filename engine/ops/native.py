@@ -4,7 +4,7 @@ Tensors cross over as NumPy views. A view keeps its memory alive and makes torch
 launch needs no checks of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch  # before `_cpu`, which then finds torch's OpenMP runtime loaded and shares its threads
@@ -60,12 +60,27 @@ def full_attention(
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, instruction_set: str | None = None
 ) -> Tensor:
-    """`F.linear` without gradients. It pays for bfloat16 on processors that have no instructions for it."""
+    """`F.linear` without gradients."""
     rows = x[None].flatten(0, -2).contiguous() if x.ndim else x
     checks.check_linear(rows, Linear(weight, bias))
     out = rows.new_empty(len(rows), len(weight))
     _project(_choose(instruction_set), "store", rows, None, [Linear(weight, bias)], out)()
     return out.view(*x.shape[:-1], -1)
+
+
+def tabulate(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """An elementwise function that reads its bfloat16 results from a table of its own, bit for bit."""
+    table = function(torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16))
+
+    def tabulated(x: Tensor) -> Tensor:
+        if x.dtype != torch.bfloat16 or not x.numel():
+            return function(x)
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        out = torch.empty_like(rows)
+        _cpu.bind("lookup", _choose(None), torch.get_num_threads, _views(rows, table, out))()
+        return out.view(x.shape)
+
+    return tabulated
 
 
 def _norm_project(isa: str, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:

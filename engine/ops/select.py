@@ -30,7 +30,7 @@ def select(name: BackendName, device: torch.device, dtype: torch.dtype) -> Backe
 
 def cpu_has_bfloat16() -> bool:
     """Without these instructions, torch's bfloat16 matmul is many times slower than its float32 one."""
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _best(device: torch.device, dtype: torch.dtype) -> Backend:

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+from transformers.activations import GELUActivation, GELUTanh, QuickGELUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from contrafuse.ops import native
 from contrafuse.runners.shell import shallow
 
 _NAME = "contrafuse_native"
+_ACTIVATIONS = (GELUActivation, GELUTanh, QuickGELUActivation)
 
 
 def accelerated(module: nn.Module) -> nn.Module:
@@ -21,19 +23,28 @@ def accelerated(module: nn.Module) -> nn.Module:
     twin: Any = shallow(module)
     for name, child in module.named_children():
         setattr(twin, name, accelerated(child))
-    # torch has no fast bfloat16 matmul for processors that have no instructions for it.
-    if (
-        type(module) is nn.Linear
-        and module.weight.dtype == torch.bfloat16
-        and native.instruction_sets()[0] == "avx2"
-    ):
+    if type(module) is nn.Linear and module.weight.dtype == torch.bfloat16 and _matmul_pays():
         twin.forward = partial(native.linear, weight=module.weight, bias=module.bias)
+    if type(module) in _ACTIVATIONS:
+        twin.forward = native.tabulate(module.forward)
+    if type(module).__name__.endswith("Embeddings"):
+        twin.register_forward_hook(_token_major)
     config = getattr(module, "config", None)
     # Only the attention modules change their config, so masks are still made as SDPA wants them.
     if type(module).__name__.endswith("Attention") and config and config._attn_implementation == "sdpa":
         twin.config = copy.copy(config)
         twin.config._attn_implementation_internal = _NAME
     return twin  # type: ignore[no-any-return]
+
+
+def _token_major(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A patch convolution's output is channel-major, and every residual sum after it would inherit that."""
+    return output.contiguous() if isinstance(output, Tensor) else output
+
+
+def _matmul_pays() -> bool:
+    """Without instructions for bfloat16, torch's is several times slower. With them, it is a little ahead."""
+    return native.instruction_sets()[0] == "avx2"
 
 
 def _attention(

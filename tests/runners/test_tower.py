@@ -2,6 +2,7 @@ import pytest
 import torch
 import zoo
 from agreement import tokenized
+from transformers.activations import ACT2FN
 
 from contrafuse.ops import native
 from contrafuse.runners.tower import accelerated
@@ -34,3 +35,16 @@ def test_bfloat16_on_avx2_takes_the_native_matmul(monkeypatch):
     x = torch.randn(2, 9, 40, generator=torch.Generator().manual_seed(0)).bfloat16()
     torch.testing.assert_close(accelerated(layer)(x), layer(x))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_pytorch_tanh", "quick_gelu"])
+def test_a_tabulated_activation_is_the_activation(name):
+    activation = ACT2FN[name]
+    x = (4 * torch.randn(3, 701, 65, generator=torch.Generator().manual_seed(0))).bfloat16().transpose(0, 1)
+    x[0, 0, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    twin = accelerated(activation)
+    assert "forward" in vars(twin)
+    for values in (x, x.float()):
+        torch.testing.assert_close(
+            twin(values), activation(values.contiguous()), atol=0, rtol=0, equal_nan=True
+        )
