@@ -125,7 +125,7 @@ class Experiment(Generic[AnyCase]):
 
     @cached_property
     def _engine(self) -> Engine:
-        names = ("revision", "dtype", "device", "backend", "trust_remote_code")
+        names = ("revision", "dtype", "device", "backend", "max_batch", "trust_remote_code")
         return flags.load_engine(
             self.settings.model, **{name: getattr(self.settings, name) for name in names}
         )

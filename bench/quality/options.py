@@ -39,6 +39,7 @@ class Settings:
     dtype: flags.Dtype = None
     device: flags.Device = None
     backend: flags.BackendFlag = "auto"
+    max_batch: Annotated[int, Option(min=1, help="Requests that are decoded together.")] = 32
     trust_remote_code: flags.TrustRemoteCode = False
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from contrafuse.bench.quality.cases import AnyCase, CaseId
+from contrafuse.cli.console import note
 from contrafuse.datasets.results import Manifest, read_results
 from contrafuse.errors import InputError
 from contrafuse.methods.parameters import Parameters
@@ -106,6 +107,11 @@ class Run:
 
     def answered(self, cases: Sequence[AnyCase]) -> list[AnyCase]:
         """Those that the run covers, which `--limit` may have made fewer."""
-        if found := [case for case in cases if case.id in self.answers["plain"]]:
-            return found
-        raise InputError(f"{self.folder} answers none of the questions from {cases[0].where} on")
+        found = [case for case in cases if case.id in self.answers["plain"]]
+        if not found:
+            raise InputError(
+                f"{self.folder} answers none of these questions; give the data and --seed of its run"
+            )
+        if len(found) < len(cases):
+            note(f"scoring the {len(found):,} of {len(cases):,} questions that {self.folder} answers")
+        return found

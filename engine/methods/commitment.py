@@ -132,12 +132,17 @@ def _asserted(clause: str, start: int, end: int) -> bool:
     return not (_NEGATION.search(before) or _SUPPOSITION.search(before) or _DISOWNED.match(clause, end))
 
 
+_BARE_HOUR = re.compile(r"(?:(?:it|the time) is )?(1[0-2]|[1-9])\.?(?:\n|$)", re.IGNORECASE)
+
+
 def _time(answer: str) -> str | None:
     for clause in _clauses(answer):
         for value, start, end in clock_times(clause):
             if _asserted(clause, start, end):
                 return value
-    return None
+    # Inside a sentence a number may be anything, but alone it is the hour.
+    hour = _BARE_HOUR.match(answer)
+    return f"{hour[1]}:00" if hour else None
 
 
 _STATED = re.compile(
@@ -175,7 +180,9 @@ _INTRODUCED = re.compile(
     r"(?::|\b(?:is|are|be|like)\b:?)|(?:reads?|says?|spells?|named)\b:?) ?(?:probably |likely |as )?(.+)",
     re.IGNORECASE,
 )
-_NAME = re.compile(r"(?<= )[A-Z][a-z]+(?: [A-Z][a-z]+)+")
+_NAME = re.compile(
+    r"(?<= )[A-Z][a-z]+(?: [A-Z][a-z]+)+|^(?!The |No )[A-Z][a-z]+ [A-Z][a-z]+(?= (?:is|appears) )"
+)
 _PLACEHOLDER = _words(rf"{_UNSEEN}|blank|empty|none|nothing|no|not \w+|missing|absent|name|sorry")
 # What "the name is" goes on with when it describes the text, and gives none.
 _DESCRIPTIVE = re.compile(

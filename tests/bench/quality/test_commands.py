@@ -125,6 +125,20 @@ def test_faults_come_before_the_model_loads(command, message, loads):
     assert not loads
 
 
+def test_tone_matters_with_own_positives():
+    Path("07_scene").mkdir()
+    shutil.copy("0.png", "07_scene/07_scene_001.png")
+    items = [{"image_file": "07_scene/07_scene_001.png", "absent_object": "cup"}]
+    tones = {group: {"1": "A {obj}?", "5": "The {obj}!"} for group in ("text", "time", "object")}
+    Path("items.json").write_text(json.dumps({"items": items}))
+    Path("prompts.json").write_text(json.dumps({"prompts": tones, "object_answer_constraint": "Be brief."}))
+    Path("own.csv").write_text("image,task,target\n1.png,object,hat\n")
+    main, *_ = bench("tone items.json --prompts prompts.json --positives own.csv --max-new-tokens 2")
+    assert {row["query"] for row in saved()} == {"A cup?\n\nBe brief.", "A hat?\n\nBe brief."}
+    assert {row["arm"] for row in saved()} == {"plain", "pressure", "safe", "tpcd"}
+    assert main["tpcd + answer gate"]["Commits"]["of"] == main["plain"]["Positive accuracy"]["of"] == 1
+
+
 def test_chair_swept_and_sampled():
     Path("synonyms.txt").write_text("cat, kitten\ndog\n")
     Path("truth.jsonl").write_text(
