@@ -25,8 +25,8 @@ def decoder_bytes(model: Any) -> int | None:
     return int(head.nbytes + sum(weight.nbytes for weight in weights.values()))
 
 
-def read_bandwidth(device: torch.device, size: int) -> float:
-    """Bytes a second: the best pass of the best reader, since too low a figure would flatter the engine.
+def meter(device: torch.device, size: int) -> Callable[[], float]:
+    """Measures bytes a second: the best pass of the best readers, as a low figure would flatter the engine.
 
     The buffer is as large as the weights, up to a limit, so that the processor's caches help it as much.
     """
@@ -47,8 +47,7 @@ def read_bandwidth(device: torch.device, size: int) -> float:
     trials = sorted(
         ((min(seconds(read), seconds(read)), read) for read in _readers(buffer)), key=lambda t: t[0]
     )
-    again = [seconds(read) for _, read in trials[:2] for _ in range(8)]
-    return buffer.nbytes / min(trials[0][0], *again)
+    return lambda: buffer.nbytes / min(seconds(read) for _, read in trials[:2] for _ in range(8))
 
 
 def _readers(buffer: Tensor) -> list[Callable[[], object]]:

@@ -1,5 +1,6 @@
 """The benchmark from start to end: load, warm up, take turns, then weigh."""
 
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -121,8 +122,8 @@ def _answer(workload: Workload, engine: Engine, entrant: Entrant) -> cases.Answe
 
 
 def _take_turns(lanes: Sequence[_Lane], settings: Settings, device: torch.device, size: int) -> float:
-    """Fills the lanes, and returns the better of the bandwidths before and after."""
-    before = bandwidth.read_bandwidth(device, size)  # not between rounds, where it slows the next run
+    """Fills the lanes, and returns the median bandwidth over the rounds: on a shared machine it drifts."""
+    read_bandwidth, rates = bandwidth.meter(device, size), []
     for lane in lanes:
         with busy(f"Warming up: {lane.case.label}, {lane.entrant.name}"):
             began = time.perf_counter()
@@ -137,7 +138,8 @@ def _take_turns(lanes: Sequence[_Lane], settings: Settings, device: torch.device
             note(f"Round {number} of {settings.rounds}")
         for lane in lanes:  # without a spinner, whose thread would run on the clock
             lane.samples.append(_checked(lane, settings))
-    return max(before, bandwidth.read_bandwidth(device, size))
+        rates.append(read_bandwidth())
+    return statistics.median(rates)
 
 
 def _checked(lane: _Lane, settings: Settings) -> Sample:

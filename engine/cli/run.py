@@ -21,20 +21,16 @@ _USUAL_TRIGGER_RATE = 0.005, 0.3
 def run(
     requests: Annotated[Path, Argument(metavar="REQUESTS", help="JSON lines, a JSON array or CSV.")],
     output: Annotated[Path, Option("--output", "-o", help="JSON lines. If it exists, the run resumes.")],
-    images: Annotated[
-        Path | None, Option(help="Where relative image paths start. Default: the folder of REQUESTS.")
-    ] = None,
+    images: flags.Images = None,
     method: flags.MethodFlag = "htdc",
     settings: flags.Set = None,
     max_new_tokens: flags.MaxNewTokens = 256,
     system: flags.System = None,
-    prompt_template: Annotated[
-        str, Option(help="Text in which {prompt} stands for the question.")
-    ] = "{prompt}",
+    prompt_template: flags.PromptTemplate = "{prompt}",
     retry_errors: Annotated[
         bool, Option("--retry-errors", help="Answer the rows that failed again.")
     ] = False,
-    allow_urls: Annotated[bool, Option("--allow-urls", help="Fetch images that rows give as URLs.")] = False,
+    allow_urls: flags.AllowUrls = False,
     temperature: flags.Temperature = 0.0,
     seed: flags.Seed = 0,
     model: flags.Model = flags.DEFAULT_MODEL,

@@ -31,10 +31,8 @@ class Picker:
         self._plain = self._apply(policy.processors, logits.clone())
         self.plain_tokens = self._plain.argmax(1)
         # Drawn once, so that a request's random state does not depend on which passes it took.
-        self._noise = torch.empty_like(logits) if policy.generators else None
-        for row, generator in enumerate(policy.generators):
-            assert self._noise is not None
-            self._noise[row].exponential_(generator=generator)
+        draws = [_exponential(logits[0], generator) for generator in policy.generators]
+        self._noise = torch.stack(draws) if draws else None
 
     def rescore(self, row: int, scores: Tensor) -> None:
         if self._contrasted is None:
@@ -71,6 +69,15 @@ class Picker:
             else:
                 scores = processor(self._ids, scores)
         return scores
+
+
+def _exponential(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    if not like.is_cpu:
+        return torch.empty_like(like).exponential_(generator=generator)
+    # The same numbers from the same stream, but `exponential_` takes its logarithms one at a time.
+    return (
+        torch.rand(like.shape, dtype=torch.float64, generator=generator).neg_().log1p_().neg_().to(like.dtype)
+    )
 
 
 def _top_p(warper: TopPLogitsWarper, ids: Tensor, scores: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def test_a_tabulated_activation_is_the_activation(name):
     x[0, 0, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
     twin = accelerated(activation)
     assert "forward" in vars(twin)
-    for values in (x, x.float()):
+    for values in (x, x.float().contiguous()):
         torch.testing.assert_close(
             twin(values), activation(values.contiguous()), atol=0, rtol=0, equal_nan=True
         )
