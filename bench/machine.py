@@ -11,8 +11,6 @@ from typing import Self
 
 import torch
 
-from contrafuse.errors import InputError
-
 _DISTRIBUTIONS = {
     **{name: name for name in ("contrafuse", "torch", "transformers", "triton")},
     "flash_attn": "flash-attn",
@@ -45,14 +43,6 @@ class Machine:
         threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.device == self.cpu else ""
         libraries = ", ".join(f"{name} {self.versions[name]}" for name in ("torch", "transformers"))
         return f"{self.device}{threads}; {libraries}"
-
-
-def device_named(name: str | None) -> torch.device:
-    """By default CUDA, if there is one."""
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
 
 
 def _cpu_name() -> str:

@@ -21,10 +21,7 @@ def load(
     """The model and its processor."""
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(_DTYPES)}")
-    try:
-        device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"cannot use the device {device!r}: {_first_line(error)}") from error
+    device = device_named(device)
     if dtype is None and device.type == "cpu" and not cpu_has_bfloat16():
         dtype = "float32"
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": remote}
@@ -36,6 +33,14 @@ def load(
     if dtype is None and device.type == "cpu" and model.dtype == torch.float16:
         model = model.bfloat16()
     return model.to(device), processor
+
+
+def device_named(name: str | torch.device | None) -> torch.device:
+    """By default CUDA, if there is one."""
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use the device {name!r}: {_first_line(error)}") from error
 
 
 def unwrap(model: Any) -> Any:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from contrafuse.bench import kernels
-from contrafuse.bench.machine import Machine, device_named
+from contrafuse.bench.machine import Machine
 from contrafuse.bench.output import cell, table
 from contrafuse.errors import InputError
+from contrafuse.loading import device_named
 
 
 @dataclass(frozen=True)

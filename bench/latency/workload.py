@@ -18,10 +18,10 @@ from contrafuse.bench.baseline.loop import Inputs
 from contrafuse.bench.baseline.prompts import Messages, Prompt, deferred_inputs
 from contrafuse.bench.latency.settings import Settings
 from contrafuse.bench.latency.shapes import random_model
-from contrafuse.bench.machine import device_named
 from contrafuse.cli import flags
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
+from contrafuse.loading import device_named
 from contrafuse.methods import Plain
 from contrafuse.methods.plan import AS_GIVEN, Context, Method, Variant
 from contrafuse.methods.registry import AnyMethod

@@ -63,7 +63,7 @@ def test_scratch_is_written_before_it_is_read_and_never_overrun(device, monkeypa
     rules, expected = Rules(inputs.rows, device), defined(inputs)
     record = torch.zeros_like(expected)
 
-    def poisoned(*shape, **options):
+    def poisoned(shape, **options):
         # As any dtype, bytes of 0x7F are larger than every key, logit and state.
         memory = empty(math.prod(shape) + 128, **options)
         memory.view(torch.uint8).fill_(0x7F)
