@@ -12,7 +12,7 @@ namespace {
 // Up to kFewTokens go to the dot tile. So does a last group of up to kOddTokens, to spare idle lanes.
 constexpr Size kFewTokens = kLanes == 16 ? 13 : 31, kOddTokens = kLanes * 5 / 8;
 constexpr Size kDotSlab = 1024, kOuterSlab = 192;  // weight rows a task
-constexpr Size kPrefetchBytes = 2048;
+constexpr Size kPrefetchBytes = 1024;  // twice as far ahead slows a Zen 4 core by a quarter
 constexpr Size kBlockTokens = 192;
 constexpr Size kBlockBytes =
     400 << 10;  // of packed tokens, which should stay in L2 while tiles pass over them

@@ -244,7 +244,7 @@ class Engine:
     def branches(
         self, messages: Messages, method: MethodLike, **keywords: Keywords
     ) -> dict[str, BranchPrompt]:
-        """Each branch's prompt by name, the main one first. Takes the processor's and the template's kwargs."""
+        """Each branch's prompt by name, the main one first. Takes the two `_kwargs` of `chat`."""
         source = Chat(self._reader, messages, **keywords)
         prompts = {
             variant.name: source.prompt(variant) for variant in _variants(resolve(method), self._assembly())

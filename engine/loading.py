@@ -1,9 +1,11 @@
 """Getting hold of the transformers model."""
 
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationMixin
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationMixin
 
 from contrafuse.errors import InputError
 from contrafuse.ops.select import cpu_has_bfloat16
@@ -22,17 +24,31 @@ def load(
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(_DTYPES)}")
     device = device_named(device)
-    if dtype is None and device.type == "cpu" and not cpu_has_bfloat16():
-        dtype = "float32"
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": remote}
     try:
         processor = AutoProcessor.from_pretrained(name, **source)
+        if dtype is None and device.type == "cpu":
+            stored = AutoConfig.from_pretrained(name, **source).dtype
+            dtype = (
+                "bfloat16" if cpu_has_bfloat16() and stored in (torch.float16, torch.bfloat16) else "float32"
+            )
         model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype or "auto", **source)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load {name!r} as an image-text model: {_first_line(error)}") from error
-    if dtype is None and device.type == "cpu" and model.dtype == torch.float16:
-        model = model.bfloat16()
+    if device.type == "cpu":
+        settle(model)
     return model.to(device), processor
+
+
+def settle(model: Any) -> None:
+    """Moves the weights from the checkpoint's mapping into huge pages, which a core reads faster."""
+    sizes = [-(-parameter.nbytes // 64) * 64 for parameter in model.parameters()]
+    memory = np.empty(sum(sizes) + 64, np.uint8)  # NumPy asks for huge pages
+    starts = accumulate(sizes, initial=-memory.ctypes.data % 64)
+    for parameter, start in zip(model.parameters(), starts, strict=False):
+        if type(parameter) is torch.nn.Parameter and parameter.numel():
+            own = torch.from_numpy(memory[start : start + parameter.nbytes]).view(parameter.dtype)
+            parameter.data = own.view(parameter.shape).copy_(parameter.data)
 
 
 def device_named(name: str | torch.device | None) -> torch.device:

@@ -71,8 +71,9 @@ from transformers.generation import utils
 
 def state():
     return (
-        dict(os.environ), list(warnings.filters), list(logging.root.handlers), list(sys.path), random.getstate(),
-        torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_rng_state().tolist(),
+        dict(os.environ), list(warnings.filters), list(logging.root.handlers), list(sys.path),
+        random.getstate(), torch.get_rng_state().tolist(),
+        torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),
         torch.backends.cudnn.allow_tf32, PIL.Image.MAX_IMAGE_PIXELS, transformers.logging.get_verbosity(),
         list(AttentionInterface()),
     )

@@ -68,14 +68,14 @@ class Prompt:
         return [at for at, token in enumerate(self.ids) if token == self.image_token] if self.images else []
 
     def common_prefix(self, other: Self) -> int:
-        """How many leading tokens are known, without making any pixels, to have equal KV in both."""
+        """How many leading tokens are known, without making pixels, to have equal KV."""
         limit = min(len(self.ids), len(other.ids))
         if self.images is not other.images:
             limit = min(limit, *((p.image_positions or [0])[0] for p in (self, other) if p.images))
         return next((at for at in range(limit) if self.ids[at] != other.ids[at]), limit)
 
     def sharing(self, others: Iterable["Prompt"]) -> "Prompt":
-        """This prompt with the very `Images` of another that has equal ones, so that `common_prefix` knows."""
+        """This prompt with the very `Images` of another that has equal ones, for `common_prefix`."""
         equal = (p.images for p in others if p.images and self.images and p.images.key == self.images.key)
         return replace(self, images=next(equal, self.images))
 

@@ -123,7 +123,7 @@ class Loop:
             if job.error or not any(batch.running() for batch in job.batches):
                 self.runner.release(job.branches)
                 if isinstance(job.error, NotFiniteError):
-                    self.runner.clear()  # attention can have spread a NaN to earlier tokens, which others share
+                    self.runner.clear()  # attention can spread a NaN to the earlier tokens that others share
                 job.done = True
                 self._active.remove(job)
 

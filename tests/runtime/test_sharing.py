@@ -19,13 +19,13 @@ both_runners = pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "mllam
 @pytest.fixture
 def tower_runs(monkeypatch):
     """Counts at the patch convolution, which every tower has and no copy of it escapes."""
-    from torch.nn import functional
-
     runs = []
+
+    def counting(conv):
+        return lambda *args, **kwargs: runs.append(1) or conv(*args, **kwargs)
+
     for name in ("conv2d", "conv3d"):
-        monkeypatch.setattr(
-            functional, name, lambda *a, conv=getattr(functional, name), **k: runs.append(1) or conv(*a, **k)
-        )
+        monkeypatch.setattr(torch.nn.functional, name, counting(getattr(torch.nn.functional, name)))
     return runs
 
 

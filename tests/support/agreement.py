@@ -43,7 +43,7 @@ def generated(engine, messages, method, tokens, **options):
 
 
 def assert_agrees(reply, trace):
-    """Step for step. Only a step within 1e-3 of a tie or a threshold may differ, and nothing after it counts."""
+    """Only a step within 1e-3 of a tie or a threshold may differ, and nothing after it counts."""
     for at, (ours, theirs) in enumerate(zip(reply.steps, trace.steps, strict=False)):
         same = (ours.token_id, ours.plain_token_id, ours.triggered) == (
             theirs.token_id,

@@ -1,0 +1,23 @@
+import pytest
+import torch
+import zoo
+
+import contrafuse as cf
+from contrafuse import loading
+
+
+@pytest.mark.parametrize(("fast", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_cpu_gets_the_dtype_that_is_fast_on_it(tmp_path, monkeypatch, fast, dtype):
+    model, processor = zoo.build("llava")
+    for part in (model.half(), processor):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr(loading, "cpu_has_bfloat16", lambda: fast)
+    engine = cf.Engine.from_pretrained(tmp_path, device="cpu")
+    assert (engine.model.dtype, engine.backend) == (dtype, "native")
+    assert engine.model.get_decoder().rotary_emb.inv_freq.dtype == torch.float32
+
+
+def test_a_loaded_model_has_its_weights_and_can_be_saved_again(tiny_checkpoint, tmp_path):
+    cf.Engine.from_pretrained(tiny_checkpoint, device="cpu").model.save_pretrained(tmp_path)
+    model = type(zoo.load("idefics3")[0]).from_pretrained(tmp_path)
+    torch.testing.assert_close(model.state_dict(), zoo.load("idefics3")[0].state_dict(), atol=0, rtol=0)
