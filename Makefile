@@ -35,7 +35,7 @@ test-integrations: $(EXTRAS)/.installed
 test-install: $(VENV)/.installed
 	$(BIN)/pytest tests/install
 
-# The oldest transformers that we support, laid over the newest.
+# The oldest transformers that we support, laid over the newest, whose pytest plugins may then not import.
 OLDEST := $(VENV)-oldest
 
 $(OLDEST)/.installed: $(VENV)/.installed
@@ -44,8 +44,8 @@ $(OLDEST)/.installed: $(VENV)/.installed
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -P -m pytest -m "not weights" -k "not triton" tests/prompts tests/runners \
-		tests/engine/test_families.py tests/engine/test_contract.py
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(OLDEST)/bin/python -P -m pytest -p pytest_benchmark.plugin \
+		tests/prompts tests/runners tests/engine/test_families.py tests/engine/test_contract.py
 
 lint: $(VENV)/.installed typecheck
 	$(BIN)/ruff check .
