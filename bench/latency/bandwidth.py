@@ -47,7 +47,7 @@ def meter(device: torch.device, size: int) -> Callable[[], float]:
     trials = sorted(
         ((min(seconds(read), seconds(read)), read) for read in _readers(buffer)), key=lambda t: t[0]
     )
-    return lambda: buffer.nbytes / min(seconds(read) for _, read in trials[:2] for _ in range(8))
+    return lambda: buffer.nbytes / min(seconds(read) for _, read in trials[:2] for _ in range(4))
 
 
 def _readers(buffer: Tensor) -> list[Callable[[], object]]:

@@ -49,9 +49,8 @@ class Row:
         entrant: Entrant,
         samples: Sequence[Sample],
         first_run_s: float,
-        floor_s: float | None,
+        decoder_bytes: int | None,
     ) -> Self:
-        """`floor_s` is the time in which the device could read the decoder's weights."""
         decoded = [sample for sample in samples if sample.steps]
         totals = [1e3 * sample.total_s for sample in samples if sample.total_s is not None]
         mean = _median(fmean(sample.steps) for sample in decoded)
@@ -71,7 +70,10 @@ class Row:
             decoded_tokens_per_s=_median(sample.width / fmean(sample.steps) for sample in decoded),
             passes_per_token=median(sample.forward_passes / len(sample.token_ids) for sample in samples),
             trigger_rate=_median(sample.trigger_rate for sample in samples),
-            bandwidth_share=_quotient(floor_s, mean),
+            bandwidth_share=_median(
+                _quotient(_quotient(decoder_bytes, fmean(sample.steps)), sample.read_bytes_per_s)
+                for sample in decoded
+            ),
             first_run_s=first_run_s,
         )
 
@@ -105,7 +107,8 @@ class Report:
     machine: Machine
     settings: Settings
     subject: Subject
-    read_bytes_per_s: float
+    read_bytes_per_s: tuple[float, float]
+    """The least and the most that a run met."""
     memory_means: str | None
     load_s: float
     wrap_s: dict[str, float]

@@ -1,6 +1,5 @@
 """The benchmark from start to end: load, warm up, take turns, then weigh."""
 
-import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -94,8 +93,9 @@ def _time(settings: Settings, resources: ExitStack) -> tuple[Report, list[Case],
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
     rate = _take_turns(lanes, settings, model.device, decoder_bytes or weight_bytes)
 
-    floor_s = decoder_bytes and decoder_bytes / rate
-    rows = [Row.of(lane.case.label, lane.entrant, lane.samples, lane.first_run_s, floor_s) for lane in lanes]
+    rows = [
+        Row.of(lane.case.label, lane.entrant, lane.samples, lane.first_run_s, decoder_bytes) for lane in lanes
+    ]
     subject = Subject(
         weights="random" if settings.shape else "pretrained",
         dtype=str(model.dtype).removeprefix("torch."),
@@ -121,9 +121,11 @@ def _answer(workload: Workload, engine: Engine, entrant: Entrant) -> cases.Answe
     return answer
 
 
-def _take_turns(lanes: Sequence[_Lane], settings: Settings, device: torch.device, size: int) -> float:
-    """Fills the lanes, and returns the median bandwidth over the rounds: on a shared machine it drifts."""
-    read_bandwidth, rates = bandwidth.meter(device, size), []
+def _take_turns(
+    lanes: Sequence[_Lane], settings: Settings, device: torch.device, size: int
+) -> tuple[float, float]:
+    """Fills the lanes, and returns the least and the most read bandwidth that a run met."""
+    read_bandwidth = bandwidth.meter(device, size)
     for lane in lanes:
         with busy(f"Warming up: {lane.case.label}, {lane.entrant.name}"):
             began = time.perf_counter()
@@ -133,13 +135,15 @@ def _take_turns(lanes: Sequence[_Lane], settings: Settings, device: torch.device
     for lane in lanes if device.type == "cuda" else ():
         if lane.entrant.kind == "engine":
             lane.run()
+    rates = [read_bandwidth()]
     for number in range(1, settings.rounds + 1):
         if sys.stderr.isatty():
             note(f"Round {number} of {settings.rounds}")
         for lane in lanes:  # without a spinner, whose thread would run on the clock
-            lane.samples.append(_checked(lane, settings))
-        rates.append(read_bandwidth())
-    return statistics.median(rates)
+            sample = _checked(lane, settings)
+            rates.append(read_bandwidth())
+            lane.samples.append(replace(sample, read_bytes_per_s=max(rates[-2:])))
+    return min(rates), max(rates)
 
 
 def _checked(lane: _Lane, settings: Settings) -> Sample:

@@ -18,6 +18,8 @@ class Sample:
     trigger_rate: float | None = None
     width: float = 1.0
     """How many requests got a token in such a step."""
+    read_bytes_per_s: float | None = None
+    """The better of the bandwidths just before and just after. On a shared machine it drifts."""
 
     @property
     def first_token_s(self) -> float | None:

@@ -25,11 +25,12 @@ def headline(report: Report) -> str:
 
 
 def render(report: Report) -> str:
+    least, most = (rate / 1e9 for rate in report.read_bytes_per_s)
     settings = report.settings
     where = "on" if settings.interface == "chat" else "before"
     notes = [
         headline(report),
-        f"{report.machine}; reads {report.read_bytes_per_s / 1e9:.1f} GB/s",
+        f"{report.machine}; reads {least:.0f} to {most:.0f} GB/s",
         f"Through {settings.interface}, so preprocessing is {where} the clock for all. "
         f"Medians of {settings.rounds} round{'s' * (settings.rounds > 1)}.",
         *(f"{name}: {setup}" for name, setup in report.subject.entrants.items()),

@@ -148,8 +148,8 @@ def test_a_parameter_goes_to_the_methods_that_have_it():
 
 def test_figures_and_ratios():
     def row(label, entrant, *runs):
-        samples = [Sample([0] * 4, steps, total, sum(steps), 8, 0.5) for total, steps in runs]
-        return Row.of(label, entrant, samples, first_run_s=99.0, floor_s=1.0)
+        samples = [Sample([0] * 4, steps, total, sum(steps), 8, 0.5, 1, 40.0) for total, steps in runs]
+        return Row.of(label, entrant, samples, first_run_s=99.0, decoder_bytes=40)
 
     ours = row("tpcd", ENGINE, (10, [1, 1, 4]), (11, [1, 1, 4]), (500, [90, 90, 90]))
     assert (ours.first_token_ms, ours.request_ms) == (5000, 11000)
