@@ -292,6 +292,7 @@ def test_neighbouring_seeds_share_no_sample(engine, one):
 def test_hysteresis_holds_after_the_processors(engine):
     options = {"max_new_tokens": 12, "repetition_penalty": 1.1}
     eager, reluctant = (
-        engine.chat(ONE, cf.HTDC(trigger="always", lambda_x=4.0, hysteresis=margin), **options) for margin in (0, 1e6)
+        engine.chat(ONE, cf.HTDC(trigger="always", lambda_x=4.0, hysteresis=margin), **options)
+        for margin in (0, 1e6)
     )
     assert changed(eager) and reluctant.token_ids == engine.chat(ONE, **options).token_ids
