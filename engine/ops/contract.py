@@ -98,5 +98,7 @@ STATIC_TOKENS = 128
 
 
 def bucket(size: int, backend: Backend) -> int:
-    """What a size is padded to, so that few graphs serve every size."""
-    return 1 << (size - 1).bit_length() if backend.capturable else size
+    """What a size is padded to, so that few graphs and bindings serve every size."""
+    if not backend.capturable:
+        return size
+    return 1 << (size - 1).bit_length() if size <= STATIC_TOKENS else -(-size // 64) * 64

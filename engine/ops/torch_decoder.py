@@ -1,4 +1,7 @@
-"""The decoder ops in plain torch: their definition, the portable backend and the others' oracle."""
+"""The decoder ops in plain torch: their definition, the portable backend and the others' oracle.
+
+On a GPU, decoding with these is bound by the host's time for each call, so they make few.
+"""
 
 from collections.abc import Sequence
 
@@ -17,14 +20,12 @@ _GATHERED = 16_384  # slots copied out of the pool at a time
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     """In float32."""
-    return F.rms_norm(x.float(), norm.weight.shape, norm.weight.float(), norm.eps)
+    return F.rms_norm(x.float(), norm.weight.shape, eps=norm.eps) * norm.weight
 
 
 def norm_project(stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> None:
     hidden = normalize(stream, norm).to(linears[0].weight.dtype)
-    parts = out.split([len(linear.weight) for linear in linears], dim=1)
-    for linear, part in zip(linears, parts, strict=True):
-        part.copy_(F.linear(hidden, *linear))
+    torch.cat([F.linear(hidden, *linear) for linear in linears], dim=1, out=out)
 
 
 def project_add(x: Tensor, linear: Linear, stream: Tensor) -> None:
@@ -38,15 +39,16 @@ def norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor)
 
 def attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
     kv_heads, _, head_dim = attention.keys.shape
-    heads = qkv.unflatten(1, (-1, head_dim))
-    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    qk, v = qkv.view(len(qkv), -1, head_dim).tensor_split([-kv_heads], dim=1)
+    if attention.q_norm or attention.k_norm:
+        pairs = zip(qk.tensor_split([-kv_heads], dim=1), (attention.q_norm, attention.k_norm), strict=True)
+        qk = torch.cat([normalize(x, norm) if norm else x for x, norm in pairs], dim=1)
+    q, k = _rotate(qk, packing).to(qkv.dtype).tensor_split([-kv_heads], dim=1)
     slots = packing.table[packing.rows, packing.indices]
-    attention.keys[:, slots] = _rotate(k, attention.k_norm, packing).transpose(0, 1)
+    attention.keys[:, slots] = k.transpose(0, 1)
     attention.values[:, slots] = v.transpose(0, 1)
     decoding = 1 < len(packing.spans) == len(qkv)
-    (_attend_tokens if decoding else attend_spans)(
-        _rotate(q, attention.q_norm, packing), packing, attention, out
-    )
+    (_attend_tokens if decoding else attend_spans)(q, packing, attention, out)
 
 
 def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
@@ -59,8 +61,9 @@ def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor)
                 q[None, start : start + fresh].transpose(1, 2),
                 attention.keys.index_select(1, slots)[None],
                 attention.values.index_select(1, slots)[None],
-                # `is_causal` would align the mask top-left, which hides the cache.
-                attn_mask=causal_lower_right(fresh, cached + fresh) if fresh > 1 else None,
+                # `is_causal` aligns the mask top-left, which would hide a cache.
+                attn_mask=causal_lower_right(fresh, cached + fresh) if cached and fresh > 1 else None,
+                is_causal=not cached,
                 scale=attention.scale,
                 enable_gqa=True,
             )
@@ -85,7 +88,8 @@ def _attend_tokens(q: Tensor, packing: Packing, attention: Attention, out: Tenso
             out[some] = mixed.flatten(1)
 
 
-def _rotate(x: Tensor, norm: Norm | None, packing: Packing) -> Tensor:
-    low, high = (normalize(x, norm) if norm else x.float()).chunk(2, dim=-1)
+def _rotate(x: Tensor, packing: Packing) -> Tensor:
+    """In float32."""
+    low, high = x.chunk(2, dim=-1)
     cos, sin = packing.cos[:, None], packing.sin[:, None]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+    return torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], dim=-1)

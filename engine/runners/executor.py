@@ -1,4 +1,4 @@
-"""Runs chunks through the fused decoder: small passes on kept bindings and graphs, prefills on fresh ones."""
+"""Runs chunks through the fused decoder: on kept bindings and, where a pass is small, on graphs."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,9 @@ from contrafuse.runners.program import Buffers, Chunk, Program, Readout
 from contrafuse.runners.runner import Output, Stage
 from contrafuse.runners.storage import Storage
 
+_PREFILL_TOKENS = 4096
+"""The prefills whose bindings are kept hold buffers for this many tokens together."""
+
 
 class Executor:
     """Valid until the storage grows."""
@@ -21,6 +24,7 @@ class Executor:
         self._buffers = Buffers.allocate(decoder, STATIC_TOKENS)
         self._states, self._logits = self._outputs(STATIC_TOKENS)
         self._programs: LRU[Program] = LRU(48)
+        self._prefills: LRU[Program] = LRU(_PREFILL_TOKENS)
         self._readouts: LRU[Readout] = LRU(256)
         self._graphs = graphs_for(backend, decoder.embedding.device)
 
@@ -48,14 +52,13 @@ class Executor:
         return readout.output
 
     def _program(self, chunk: Chunk) -> Program:
-        parts = (self._decoder, self._backend, self._storage)
-        if len(chunk.tokens) > STATIC_TOKENS:
-            program = Program(*parts, Buffers.allocate(self._decoder, len(chunk.tokens)))
-        else:
-            size = bucket(len(chunk.tokens), self._backend)
-            program = self._programs.get(size) or self._programs.put(
-                size, Program(*parts, self._buffers.first(size))
-            )
+        size = bucket(len(chunk.tokens), self._backend)
+        small = size <= STATIC_TOKENS
+        kept = self._programs if small else self._prefills
+        if not (program := kept.get(size)):
+            buffers = self._buffers.first(size) if small else Buffers.allocate(self._decoder, size)
+            program = Program(self._decoder, self._backend, self._storage, buffers)
+            kept.put(size, program, 1 if small else size)
         program.load(chunk)
         return program
 

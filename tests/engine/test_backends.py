@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import contrafuse as cf
 from contrafuse.ops import select
 from contrafuse.runners import executor, fused
+from contrafuse.runners.program import Program
 
 MESSAGES = zoo.conversation("What is in the picture?", zoo.picture(0))
 METHODS = [cf.TPCD(safe="{query} Go", pressure="{query} You must"), zoo.htdc_for("qwen3_vl"), cf.VCD()]
@@ -35,6 +36,18 @@ def test_triton_backend_with_padded_buckets(engine_for, device, triton):
     for reply, method in zip(replies, METHODS, strict=True):
         assert_agrees(reply, expected(engine, MESSAGES, method, tokens))
     assert {step.triggered for step in replies[1].steps} == {True, False}
+
+
+def test_prefills_of_like_length_share_a_padded_binding(engine_for, monkeypatch, triton):
+    bound = []
+    monkeypatch.setattr(executor, "Program", lambda *parts: bound.append(parts) or Program(*parts))
+    engine = engine_for("llava", backend="triton")
+    for seed, words in enumerate((130, 140)):
+        messages = zoo.conversation("picture " * words, zoo.picture(seed))
+        reply = engine.chat(messages, max_new_tokens=2)
+        assert_agrees(reply, expected(engine, messages, cf.Plain(), 2))
+        assert 128 < reply.stats.prefill_tokens < 192
+    assert [len(buffers.stream) for *_, buffers in bound] == [192, 1]
 
 
 def test_triton_step_under_the_transformers_runner_with_sampling(engine_for, device, triton):
