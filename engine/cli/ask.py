@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from contrafuse.cli import flags
 from contrafuse.cli.console import busy, note, printable
+from contrafuse.cli.groups import AnswerOptions, ModelOptions, with_groups
 
 if TYPE_CHECKING:
     from contrafuse.engine import Engine
@@ -19,63 +20,49 @@ if TYPE_CHECKING:
 _CHANGES_LISTED = 8
 
 
+@with_groups
 def ask(
     images: Annotated[list[str], Argument(metavar="IMAGE...", help="Files or URLs.")],
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The question.")],
-    method: flags.MethodFlag = "htdc",
-    settings: flags.Set = None,
-    max_new_tokens: flags.MaxNewTokens = 256,
+    *,
+    answer: AnswerOptions,
     as_json: Annotated[
         bool, Option("--json", help="Print the reply with its steps and counters as JSON.")
     ] = False,
     trace: Annotated[
         Path | None, Option(help="Plot HTDC's hesitation along the answer to this file.")
     ] = None,
-    system: flags.System = None,
     temperature: flags.Temperature = 0.0,
     seed: flags.Seed = 0,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    revision: flags.Revision = None,
-    processor: flags.Processor = None,
-    dtype: flags.Dtype = None,
-    device: flags.Device = None,
-    backend: flags.BackendFlag = "auto",
-    trust_remote_code: flags.TrustRemoteCode = False,
+    source: ModelOptions,
 ) -> None:
     """Answer a question about an image, and mark the tokens that the method changed."""
     with busy("Reading the image"):
         from contrafuse.prompts.images import load_image
+        from contrafuse.prompts.messages import normalize
 
-        messages = flags.conversation([load_image(image) for image in images], prompt, system)
+        _, named = normalize(flags.conversation(images, prompt, answer.system), str)  # refuses too many
+        messages = flags.conversation([load_image(image) for image in named], prompt, answer.system)
         from contrafuse.methods.registry import describe
 
-        resolved, processor_kwargs = flags.parse_method(method, settings), flags.keywords(processor)
+        resolved, processor_kwargs = answer.resolve(), flags.keywords(source.processor)
     if trace:
         from contrafuse.analysis import require_hesitation
         from contrafuse.cli import trace as picture
 
         htdc = require_hesitation(resolved)
         picture.check_target(trace)
-    engine = flags.load_engine(
-        model,
-        revision=revision,
-        dtype=dtype,
-        device=device,
-        backend=backend,
-        trust_remote_code=trust_remote_code,
-    )
+    engine = source.load()
 
     with ExitStack() as waiting:
         waiting.enter_context(busy("Encoding the image"))
         printer = Printer(engine.processor.tokenizer, waiting)
-        options = flags.decoding(max_new_tokens, temperature) | ({} if as_json else {"on_step": printer.show})
+        options = flags.decoding(answer.max_new_tokens, temperature)
+        options |= {} if as_json else {"on_step": printer.show}
         reply = engine.chat(messages, resolved, seed=seed, processor_kwargs=processor_kwargs, **options)
     if as_json:
-        print(
-            json.dumps(
-                {"model": model, "method": describe(resolved), "backend": engine.backend, **asdict(reply)}
-            )
-        )
+        about = {"model": source.model, "method": describe(resolved), "backend": engine.backend}
+        print(json.dumps(about | asdict(reply)))
     else:
         printer.finish()
         _summarise(engine, resolved.name, reply, greedy=not temperature)

@@ -1,5 +1,6 @@
 """What every command shows: progress and errors on standard error, results on standard output."""
 
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ def application(summary: str) -> typer.Typer:
 
 def launch(app: typer.Typer) -> None:
     """A fault in the input is one line and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the locale cannot spell
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(standalone_mode=False))
     except (InputError, OSError, MemoryError) as error:
@@ -33,6 +36,12 @@ def launch(app: typer.Typer) -> None:
         if message.startswith("Usage:"):
             print(message)
             sys.exit(2)
+    except RuntimeError as error:
+        import torch
+
+        if not isinstance(error, torch.OutOfMemoryError):
+            raise
+        message = f"{str(error).partition('. ')[0]}; use a smaller model or dtype, or fewer requests at once"
     note(f"error: {' '.join(message.split())}")
     sys.exit(2)
 

@@ -3,13 +3,14 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from contrafuse.cli import flags
 from contrafuse.cli.console import busy, note
+from contrafuse.cli.groups import AnswerOptions, ModelOptions, RowOptions, with_groups
 from contrafuse.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,28 +19,19 @@ if TYPE_CHECKING:
 _USUAL_TRIGGER_RATE = 0.005, 0.3
 
 
+@with_groups
 def run(
     requests: Annotated[Path, Argument(metavar="REQUESTS", help="JSON lines, a JSON array or CSV.")],
     output: Annotated[Path, Option("--output", "-o", help="JSON lines. If it exists, the run resumes.")],
-    images: flags.Images = None,
-    method: flags.MethodFlag = "htdc",
-    settings: flags.Set = None,
-    max_new_tokens: flags.MaxNewTokens = 256,
-    system: flags.System = None,
-    prompt_template: flags.PromptTemplate = "{prompt}",
+    *,
+    rows: RowOptions,
+    answer: AnswerOptions,
     retry_errors: Annotated[
         bool, Option("--retry-errors", help="Answer the rows that failed again.")
     ] = False,
-    allow_urls: flags.AllowUrls = False,
     temperature: flags.Temperature = 0.0,
     seed: flags.Seed = 0,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    revision: flags.Revision = None,
-    processor: flags.Processor = None,
-    dtype: flags.Dtype = None,
-    device: flags.Device = None,
-    backend: flags.BackendFlag = "auto",
-    trust_remote_code: flags.TrustRemoteCode = False,
+    source: ModelOptions,
     max_batch: Annotated[int, Option(min=1, help="Requests that one engine decodes together.")] = 32,
     cache_bytes: Annotated[int | None, Option(min=0, help="Memory for reuse across requests.")] = None,
     ray: Annotated[bool, Option("--ray", help="Start a local Ray, with one engine an actor.")] = False,
@@ -57,40 +49,32 @@ def run(
         raise InputError("--actors needs --ray or --ray-address")
     with busy("Starting"):
         from contrafuse.datasets import running
-        from contrafuse.datasets.requests import Requests
         from contrafuse.methods.registry import describe
 
-        resolved = flags.parse_method(method, settings)
-    reading = Requests(images or requests.parent, resolved, seed, system, prompt_template, allow_urls)
-    options = flags.decoding(max_new_tokens, temperature) | {"processor_kwargs": flags.keywords(processor)}
+        resolved = answer.resolve()
+    reading = rows.reader(requests, resolved, answer.system, seed)
+    options = flags.decoding(answer.max_new_tokens, temperature)
+    options["processor_kwargs"] = flags.keywords(source.processor)
     stored = {
-        "model": model,
-        "revision": revision,
-        "dtype": dtype,
+        "model": source.model,
+        "revision": source.revision,
+        "dtype": source.dtype,
         "method": describe(resolved),
         "seed": seed,
-        "system": system,
-        "prompt_template": prompt_template,
+        "system": answer.system,
+        "prompt_template": rows.prompt_template,
         # From the output's folder, so that a run resumes after the whole tree has moved.
         "images": os.path.relpath(reading.images.resolve(), output.resolve().parent),
     }
-    loading: dict[str, Any] = {
-        "revision": revision,
-        "dtype": dtype,
-        "device": device,
-        "backend": backend,
-        "trust_remote_code": trust_remote_code,
-        "max_batch": max_batch,
-        "cache_bytes": cache_bytes,
-    }
+    capacity = {"max_batch": max_batch, "cache_bytes": cache_bytes}
     items = partial(reading.items, requests)
     if ray or ray_address:
         from contrafuse.integrations.ray_data import Actors
 
-        pool = Actors(model, loading, options, actors, ray_address)
+        pool = Actors(source.model, source.loading | capacity, options, actors, ray_address)
         summary = running.run_with(pool, items, stored | options, output, retry_errors=retry_errors)
     else:
-        load = partial(flags.load_engine, model, **loading)
+        load = partial(source.load, **capacity)
         summary = running.run(load, items, stored, output, options=options, retry_errors=retry_errors)
     _report(summary, output, getattr(resolved, "trigger", None) == "hesitation")
     raise typer.Exit(1 if summary.errors else 0)

@@ -1,8 +1,10 @@
+import io
 import json
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 
 import pytest
+import torch
 import typer
 import zoo
 from PIL import Image
@@ -113,6 +115,7 @@ def test_trace_is_plotted_whatever_the_tokens_spell(command, monkeypatch):
     ("arguments", "cause"),
     [
         (["gone.jpg", "What?"], "'gone.jpg': No such file"),
+        (["gone.jpg"] * 257 + ["What?"], "257 images; the limit is 256"),
         (["broken.jpg", "What?"], "'broken.jpg' is not in an image format"),
         (["photo é.png", "What?", "--method", "dola"], "unknown method 'dola'"),
         (["photo é.png", "What?", "--set", "alpha=1"], "htdc has no parameter 'alpha'"),
@@ -148,3 +151,23 @@ def test_calibrate(command, engine_for, tmp_path):
     assert (status, reply.stats.trigger_rate) == (0, 0.2)
     (tmp_path / "requests.csv").write_text("image,prompt\ngone.png,What?\n")
     assert "line 2: there is no image file" in command("calibrate", "requests.csv")[2]
+    (tmp_path / "requests.csv").write_text("image,prompt\n")
+    assert "requests.csv has no rows" in command("calibrate", "requests.csv", "--model", "unloadable")[2]
+
+
+def test_an_answer_that_the_locale_cannot_spell_is_escaped(command, monkeypatch):
+    monkeypatch.setattr(
+        type(zoo.load("idefics3")[1].tokenizer), "decode", lambda _, ids, **k: "猫" * len(ids)
+    )
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "latin-1")) as out:
+        status, _, _ = command("ask", "photo é.png", "What?", "--max-new-tokens", "2")
+    assert (status, out.buffer.getvalue()) == (0, b"\\u732b\\u732b\n")
+
+
+def test_a_full_device_is_one_line(command, monkeypatch):
+    def load(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.\nSee the documentation.")
+
+    monkeypatch.setattr(cf.Engine, "from_pretrained", load)
+    status, _, err = command("ask", "photo é.png", "What?")
+    assert (status, err.count("\n")) == (2, 1) and err.startswith("error: CUDA out of memory; use a smaller")

@@ -1,0 +1,85 @@
+"""Options that travel together: declared once as a dataclass, and spread out for typer."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from contrafuse.cli import flags
+
+if TYPE_CHECKING:
+    from contrafuse.datasets.requests import Requests
+    from contrafuse.engine import Engine
+    from contrafuse.methods.registry import AnyMethod
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter in its place, and gives the command the instance."""
+    own = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    parameters = [
+        shown.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in own.items()
+        for shown in (
+            inspect.signature(parameter.annotation).parameters.values() if name in groups else [parameter]
+        )
+    ]
+
+    @wraps(command)
+    def gather(**values: Any) -> None:
+        made = {name: _take(group, values) for name, group in groups.items()}
+        command(**values, **made)
+
+    gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gather
+
+
+def _take(group: Any, values: dict[str, Any]) -> Any:
+    return group(**{field.name: values.pop(field.name) for field in fields(group)})
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: flags.Model = flags.DEFAULT_MODEL
+    revision: flags.Revision = None
+    processor: flags.Processor = None
+    dtype: flags.Dtype = None
+    device: flags.Device = None
+    backend: flags.BackendFlag = "auto"
+    trust_remote_code: flags.TrustRemoteCode = False
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The keywords of `Engine.from_pretrained`."""
+        return {name: value for name, value in vars(self).items() if name not in ("model", "processor")}
+
+    def load(self, **settings: Any) -> "Engine":
+        return flags.load_engine(self.model, **self.loading, **settings)
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    method: flags.MethodFlag = "htdc"
+    settings: flags.Set = None
+    max_new_tokens: flags.MaxNewTokens = 256
+    system: flags.System = None
+
+    def resolve(self) -> "AnyMethod":
+        return flags.parse_method(self.method, self.settings)
+
+
+@dataclass(frozen=True)
+class RowOptions:
+    images: flags.Images = None
+    prompt_template: flags.PromptTemplate = "{prompt}"
+    allow_urls: flags.AllowUrls = False
+
+    def reader(self, file: Path, method: "AnyMethod", system: str | None, seed: int = 0) -> "Requests":
+        from contrafuse.datasets.requests import Requests
+
+        return Requests(
+            self.images or file.parent, method, seed, system, self.prompt_template, self.allow_urls
+        )
