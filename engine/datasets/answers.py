@@ -49,7 +49,7 @@ def result_of(outcome: Reply | Choice | Exception) -> dict[str, Any]:
     """A row's `contrafuse` object."""
     if isinstance(outcome, Exception):
         kind = "" if isinstance(outcome, InputError) else f"{type(outcome).__name__}: "
-        return {"error": kind + " ".join(str(outcome).split())}
+        return {"error": (kind + " ".join(str(outcome).split())).removesuffix(": ")}
     result: dict[str, Any]
     if isinstance(outcome, Choice):
         result = {"text": outcome.answer, "finish_reason": "choice"}

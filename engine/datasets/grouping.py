@@ -4,9 +4,8 @@ import os
 from collections.abc import Hashable, Iterable, Iterator
 
 from contrafuse.datasets.answers import Group
+from contrafuse.datasets.images import sources
 from contrafuse.engine import Task
-from contrafuse.errors import InputError
-from contrafuse.prompts.messages import normalize
 
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 2**26
@@ -29,8 +28,4 @@ def by_image(tasks: Iterable[tuple[int, Task, int]]) -> Iterator[Group]:
 
 
 def _images(task: Task) -> tuple[Hashable, ...]:
-    try:
-        sources = normalize(task.messages, str)[1]
-    except InputError:
-        return ()  # the engine reports it
-    return tuple(os.fspath(s) if isinstance(s, str | os.PathLike) else id(s) for s in sources)
+    return tuple(os.fspath(s) if isinstance(s, str | os.PathLike) else id(s) for s in sources(task))

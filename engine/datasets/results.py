@@ -76,7 +76,7 @@ class Manifest:
             raise InputError(
                 f"{output} is not a contrafuse run, as {path.name} is missing or damaged; name another output"
             ) from None
-        raise InputError(f"{output} is in format {stored['format']}, not {FORMAT}; upgrade contrafuse")
+        raise InputError(f"{output} is in format {stored['format']!r}, not {FORMAT}; upgrade contrafuse")
 
 
 @dataclass
@@ -113,6 +113,8 @@ def read_results(output: Path) -> Iterator[Saved]:
         for number, line in enumerate(file, 1):
             if row := Saved.decode(line):
                 yield row
+            elif line.isspace() and all(map(bytes.isspace, file)):  # an editor may add these at the end
+                return
             elif not _is_torn(line):
                 raise InputError(
                     f"{output}, line {number}: not a row that contrafuse wrote; "
@@ -125,5 +127,6 @@ def _is_torn(line: bytes) -> bool:
     try:
         json.loads(line)
     except (ValueError, RecursionError):
-        return line.startswith((b"{", b"\0")) and not line.endswith(b"\n")
+        # We write no carriage return. With one, this may be a whole file of answers, saved by something else.
+        return line.startswith((b"{", b"\0")) and not line.endswith(b"\n") and b"\r" not in line
     return False

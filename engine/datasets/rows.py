@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -58,11 +59,16 @@ def _checked(text: str, line: int) -> str:
     if stray := _NOT_TEXT.search(text):
         line += text.count("\n", 0, stray.start())
         raise InputError(f"line {line}: not UTF-8 text, or has a NUL; save it as JSON lines or CSV in UTF-8")
-    if len(text.encode()) > MAX_ROW_BYTES:
-        raise InputError(
-            f"line {line}: the row is over the limit of {MAX_ROW_BYTES:,} bytes; give images as paths"
-        )
+    _check_size(len(text.encode()), line)
     return text
+
+
+def _check_size(size: int, line: int) -> None:
+    if size > MAX_ROW_BYTES:
+        raise InputError(
+            f"line {line}: the row is over the limit of {MAX_ROW_BYTES:,} bytes; "
+            "give images as paths, and check that every double quote is closed"
+        )
 
 
 def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
@@ -150,17 +156,15 @@ class _Values:
 
 
 def _table(file: TextIO) -> Iterator[Row]:
-    header: list[str] = []
-    for line, cells in _records(file):
-        if not header:
-            header = cells
-            names = [name.strip().lower() for name in header if name.strip()]
-            if twice := [name for name in names if names.count(name) > 1]:
-                raise InputError(f"line {line}: two columns are named {twice[0]!r}; rename one")
-            continue
+    records = _records(file)
+    line, header = next(records, (1, []))
+    names = Counter(name.strip().lower() for name in header if name.strip())
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise InputError(f"line {line}: two columns are named {twice[0][:200]!r}; rename one")
+    named = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
+    for line, cells in records:
         # A column without a name is kept only where it holds something, as the index that pandas writes does.
         fields = {name: cell for name, cell in zip(header, cells, strict=False) if name or cell}
-        named = max(at for at, name in enumerate(header, 1) if name.strip())
         fault = (
             f"the row has {len(cells)} cells, but the header names {named}; the header must come first, "
             "and text that holds the separator must be in double quotes"
@@ -175,14 +179,21 @@ def _records(file: TextIO) -> Iterator[tuple[int, list[str]]]:
     if re.fullmatch(r"sep=.\n", first):  # Excel's hint
         delimiter, first = first[4], "\n"
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    reader = csv.reader(
-        chain([first], (text for _, text in lines)), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    top = line
+    top, size = line, 0
+
+    def metered() -> Iterator[str]:
+        """The reader bounds a cell, but not how many lines and cells it gathers into a row."""
+        nonlocal size
+        for text in chain([first], (text for _, text in lines)):
+            size += len(text.encode())
+            _check_size(size, line)
+            yield text
+
+    reader = csv.reader(metered(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
-            if _checked("".join(cells), line).strip():
+            if "".join(cells).strip():
                 yield line, cells
-            line = top + reader.line_num
+            line, size = top + reader.line_num, 0
     except csv.Error as error:
         raise InputError(f"line {line}: not valid CSV ({error}); check its double quotes") from None

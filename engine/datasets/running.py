@@ -7,10 +7,11 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from contrafuse.datasets.answers import Answer, Answerer, Answering, Group, result_of
 from contrafuse.datasets.grouping import by_image
+from contrafuse.datasets.images import Digests
 from contrafuse.datasets.progress import progress
 from contrafuse.datasets.requests import Item
 from contrafuse.datasets.results import KEY, Manifest, Saved, Summary, read_results
@@ -23,6 +24,10 @@ Items = Sequence[Pair] | Callable[[], Iterable[Pair]]
 """They are read more than once, so a stream is given as a function that starts it."""
 
 _WAY_OUT = "go back to what it was made with, name another output, or delete it to start again"
+_IMAGES = "image_sha256"
+# A setting may change to name what it had resolved to. That is the way to resume after the model's branch has
+# moved on, or on a device with another default dtype.
+_PINS = {"revision": "commit", "dtype": "dtype"}
 
 
 def run(
@@ -37,9 +42,10 @@ def run(
 ) -> Summary:
     """Writes each item's fields and its `contrafuse` object to `output`, as JSON lines in input order.
 
-    Run again, it does only what is missing. It raises `InputError` if the settings, the options, the fields
-    or the weights differ from the saved run's, or if another run holds the file. A row that fails gets an
-    `error`, and the rest go on. `read_results` and `Manifest.read` read the run back.
+    Run again, it does only what is missing. It raises `InputError` if the settings, the options, the fields,
+    an answered row's image files or the weights differ from the saved run's, or if another run holds the
+    file. A row that fails gets an `error`, and the rest go on. `read_results` and `Manifest.read` read the
+    run back.
 
     engine: or a function that loads one, which is called only if a row is left to answer.
     items: (fields, task) pairs. Each task has its own method and seed; see `row_seed`. A few thousand are
@@ -77,14 +83,24 @@ def run_with(
         return Summary.of(read_results(output))
 
 
+class _Asked(NamedTuple):
+    """A row that is being answered."""
+
+    fields: str
+    """As JSON, which takes the least memory."""
+    line: int | None
+    images: list[str | None]
+    """Digests taken before the engine reads the files, so that a change in between cannot pass unnoticed."""
+
+
 class _Run:
     def __init__(self, store: Store, items: Items, output: Path, retry_errors: bool) -> None:
         self._store, self._items, self._output, self._retry = store, items, output, retry_errors
         self._settled = bytearray()
         """For each row, whether its result is saved and stays."""
         self._done = 0
-        self._asked: dict[int, tuple[str, int | None]] = {}
-        """The fields, as JSON, and the line of each row that is being answered."""
+        self._asked: dict[int, _Asked] = {}
+        self._digests = Digests()
 
     def open(self, settings: Mapping[str, Any]) -> None:
         """Reads the whole input, so that any refusal comes before the model loads or a file changes."""
@@ -99,8 +115,8 @@ class _Run:
             digest.update(fields.encode())
             self._settled.append(saved is not None and not (self._retry and saved.error))
             answered |= saved is not None and not saved.error
-            if saved and self._settled[-1] and _canonical(saved.fields) != fields:
-                changed = changed or f"{where} has changed"
+            if saved and self._settled[-1] and not changed:
+                changed = self._change(item, saved, where)
         if not self._settled:
             raise InputError("the input has no rows")
         old, new = self._store.manifest, Manifest(settings, len(self._settled), digest.hexdigest())
@@ -108,9 +124,9 @@ class _Run:
             self._store.start(new)
             self._settled = bytearray(new.rows)
             return
-        if "commit" in old.loaded and settings.get("revision") == old.loaded["commit"]:
-            # Pinning the commit is the way to resume after the model's branch has moved on.
-            new = replace(new, settings={**settings, "revision": old.settings.get("revision")})
+        for setting, fact in _PINS.items():
+            if fact in old.loaded and settings.get(setting) == old.loaded[fact]:
+                new = replace(new, settings={**new.settings, setting: old.settings.get(setting)})
         self._require_same(old.settings, new.settings)
         if old.rows != new.rows:
             changed = f"it had {old.rows:,} rows, and now has {new.rows:,}"
@@ -135,19 +151,31 @@ class _Run:
         if self._done != len(self._settled):
             raise InputError("the input changed during the run; run the command again")
 
+    def _change(self, item: Item, saved: Saved, where: str) -> str | None:
+        if _canonical(saved.fields) != _canonical(item.fields):
+            return f"{where} has changed"
+        if isinstance(item.task, Task) and (
+            image := self._digests.changed(item.task, saved.result.get(_IMAGES, ()))
+        ):
+            return f"the image {str(image)!r} of {where} has changed"
+        return None
+
     def _pending(self) -> Iterator[tuple[int, Task, int]]:
         for index, (settled, item) in enumerate(zip(self._settled, self._read(), strict=False)):
             if not settled:
                 fields = json.dumps(dict(item.fields))
-                self._asked[index] = fields, item.line
+                images = self._digests.of(item.task) if isinstance(item.task, Task) else []
+                self._asked[index] = _Asked(fields, item.line, images)
                 if isinstance(item.task, Exception):
                     self._save(index, result_of(item.task))
                 else:
                     yield index, item.task, len(fields)
 
     def _save(self, index: int, result: dict[str, Any]) -> None:
-        fields, line = self._asked.pop(index)
-        if line and "error" in result:
+        fields, line, images = self._asked.pop(index)
+        if "error" not in result and any(images):
+            result = {**result, _IMAGES: images}
+        elif "error" in result and line:
             result = {"error": f"line {line}: {result['error']}"}
         self._store.put(index, Saved(json.loads(fields), result))
         self._done += 1

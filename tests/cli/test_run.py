@@ -135,6 +135,14 @@ def test_refusals_come_before_the_model_loads(run, rows, tmp_path, monkeypatch):
         assert cause in said
 
 
+def test_another_picture_under_the_same_name_is_refused(run, rows, tmp_path):
+    run()
+    zoo.picture(7).save(tmp_path / "1.png")
+    status, said = run()
+    assert status == 2
+    assert "1.png' of line 2 has changed" in said
+
+
 def test_other_weights_in_the_same_folder_are_refused(run, rows, model, tmp_path, output):
     shutil.copytree(model, tmp_path / "checkpoint")
     run("--model", "checkpoint")

@@ -100,7 +100,15 @@ def test_a_broken_file_names_the_cause(read, content, message):
 
 
 @pytest.mark.parametrize(
-    ("start", "filler"), [('{"p": "', "x"), ('[{"p": "', "é"), ('[{"p": [', "1,\n"), ("p\n", "x")]
+    ("start", "filler"),
+    [
+        ('{"p": "', "x"),
+        ('[{"p": "', "é"),
+        ('[{"p": [', "1,\n"),
+        ("p\n", "x"),
+        ('p\n"', "x\n"),
+        ("p\n", '"\n",'),
+    ],
 )
 def test_a_huge_row_is_refused_before_it_is_read(tmp_path, monkeypatch, start, filler):
     monkeypatch.setattr(rows, "MAX_ROW_BYTES", 1000)

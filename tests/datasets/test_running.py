@@ -1,6 +1,7 @@
 """The output under faults. A stand-in answers out of order, so that a run takes milliseconds."""
 
 import errno
+import hashlib
 import json
 import multiprocessing
 import os
@@ -242,6 +243,66 @@ def test_pinning_the_stored_commit_resumes(case):
     case.interrupt(20)
     case.run(settings={**SETTINGS, "revision": "abc"})
     case.assert_complete()
+
+
+def test_naming_the_stored_dtype_resumes(case):
+    loaded = {"dtype": "float16"}
+    case.interrupt(20, settings={"dtype": None}, loaded=loaded)
+    with pytest.raises(InputError, match='dtype = null, not "float32"'):
+        case.run(settings={"dtype": "float32"}, loaded=loaded)
+    case.run(settings={"dtype": "float16"}, loaded=loaded)
+    case.assert_complete()
+
+
+@pytest.fixture
+def pictured(tmp_path):
+    """Two rows about each of three files, which stand behind an image that is no file."""
+    for n in range(3):
+        (tmp_path / f"{n}.png").write_text(f"picture {n}")
+    asked = (zoo.conversation("?", "data:,", tmp_path / f"{n % 3}.png") for n in range(6))
+    return [Item({"id": n}, Task(messages), n + 1) for n, messages in enumerate(asked)]
+
+
+@pytest.mark.parametrize("retry", [False, True])
+@pytest.mark.parametrize("answered", [1, 2], ids=["in the journal", "in the output"])
+def test_a_changed_image_is_refused_once_it_has_an_answer(case, pictured, tmp_path, answered, retry):
+    case.interrupt(answered, items=pictured)
+    before = case.files()
+    (tmp_path / "0.png").write_text("picture 9")
+    with pytest.raises(InputError, match=r"the image '.*0\.png' of line [14] has changed"):
+        case.run(pictured, retry=retry)
+    assert case.files() == before
+    (tmp_path / "0.png").write_text("picture 0")
+    (tmp_path / "1.png").write_text("not asked about yet")
+    assert case.run(pictured).rows == len(case.taken()) == 6
+
+
+def test_answers_outlive_their_images(case, pictured, tmp_path):
+    case.run(pictured)
+    (tmp_path / "0.png").unlink()
+    assert run_with(None, pictured, SETTINGS, case.output).errors == 0
+
+
+def test_a_run_saved_without_image_digests_resumes(case, pictured):
+    case.run(pictured)
+    case.output.write_text('{"id": 0, "contrafuse": {"text": "Yes"}}\n')
+    case.run(pictured)
+    first, second, *_ = (row.result for row in read_results(case.output))
+    assert first == {"text": "Yes"}
+    assert second["image_sha256"] == [None, hashlib.sha256(b"picture 1").hexdigest()[:16]]
+
+
+def test_an_output_that_an_editor_saved_loses_no_answer(case):
+    case.run()
+    whole = case.output.read_bytes()
+    case.output.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n") + b"\r\n \r\n")
+    case.run()
+    case.assert_complete()
+    for saved in (whole.replace(b"\n", b"\r"), whole.replace(b"\n", b"\n\n")):
+        case.output.write_bytes(saved)
+        with pytest.raises(InputError, match="not a row that contrafuse wrote"):
+            case.run()
+        assert case.output.read_bytes() == saved
 
 
 def test_a_run_that_no_model_answered_binds_no_settings(case):

@@ -1,0 +1,52 @@
+"""The images behind a task, and digests that tell when one of their files has changed."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from contrafuse.engine import Task
+from contrafuse.errors import InputError
+from contrafuse.prompts.images import ImageSource, is_url
+from contrafuse.prompts.messages import normalize
+
+_REMEMBERED_FILES = 2**14
+
+
+def sources(task: Task) -> list[ImageSource]:
+    try:
+        return normalize(task.messages, str)[1]
+    except InputError:
+        return []  # the engine reports it
+
+
+class Digests:
+    """For one run, since it reads a file once and remembers."""
+
+    def __init__(self) -> None:
+        self._of_file = lru_cache(_REMEMBERED_FILES)(_digest)
+
+    def of(self, task: Task) -> list[str | None]:
+        """One for each image; None for what is not a readable file."""
+        return [
+            self._of_file(Path(source))
+            if isinstance(source, str | os.PathLike) and not is_url(source)
+            else None
+            for source in sources(task)
+        ]
+
+    def changed(self, task: Task, stored: Sequence[str | None]) -> ImageSource | None:
+        """An image whose file is still there, but holds something else than it did."""
+        compared = zip(sources(task), stored, self.of(task), strict=False) if any(stored) else ()
+        return next((source for source, then, now in compared if then and now and then != now), None)
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        if not path.is_file():  # reading a pipe would empty it
+            return None
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
+        return None
