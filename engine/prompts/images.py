@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -34,7 +35,9 @@ def load_image(source: ImageSource) -> Image.Image:
             return _as_shown(image)
     except UnidentifiedImageError:
         raise InputError(f"{name} is not in an image format that Pillow reads") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise InputError(f"cannot read {name}: {str(error).partition(',')[0]}; scale it down") from None
+    except (OSError, ValueError, TypeError, SyntaxError, HTTPException) as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 

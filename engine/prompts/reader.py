@@ -25,6 +25,9 @@ from contrafuse.prompts.transcript import Transcript
 
 # No tokenizer averages this many characters a token, so longer text is refused untokenised.
 _CHARACTERS_PER_TOKEN = 32
+# A processor counts tokens only after it has made every image's pixels, which can take gigabytes. So a long
+# list is tried at these lengths, and dropped as soon as its start is too much.
+_TRIAL_IMAGES = (8, 16, 32, 64, 128)
 
 
 class Reader:
@@ -48,9 +51,19 @@ class Reader:
             if isinstance(source, os.PathLike | str) and not is_url(source) and not os.path.isfile(source):  # noqa: PTH113
                 load_image(source)
 
-    def load(self, messages: object) -> tuple[list[Message], list[Image]]:
+    def load(self, messages: object, options: Mapping[str, Any]) -> tuple[list[Message], list[Image]]:
         normal, sources = normalize(messages, self.codec.escape)
-        return normal, [load_image(source) for source in sources]
+        images: list[Image] = []
+        for source in sources:
+            if len(images) in _TRIAL_IMAGES and len(sources) >= 2 * len(images):
+                tokens = len(self._process(self._placeholder * len(images), images, options).ids)
+                if tokens > self._context:
+                    raise InputError(
+                        f"the first {len(images)} of the {len(sources)} images take {tokens:,} tokens, but "
+                        f"the model's context holds {self._context:,}; use fewer or smaller images"
+                    )
+            images.append(load_image(source))
+        return normal, images
 
     def read(
         self, rendered: str, images: Sequence[Image], options: Mapping[str, Any]

@@ -52,7 +52,7 @@ class Chat(Source):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self._template = Template(reader.processor, reader.codec, chat_template_kwargs or {})
-        self._messages, self._images = reader.load(messages)
+        self._messages, self._images = reader.load(messages, processor_kwargs or {})
         self._read = partial(reader.read, options=processor_kwargs or {})
         self.given, self._transcript = self._read(self._template.render(self._messages), self._images)
 

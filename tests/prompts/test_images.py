@@ -137,3 +137,26 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
         path.write_bytes(content)
     with pytest.raises(cf.InputError, match=rf"photo\.jpg.*{cause}"):
         load_image(path)
+
+
+def test_an_array_that_is_no_image_is_refused():
+    with pytest.raises(cf.InputError, match="cannot read the image"):
+        load_image(SHOWN.astype(np.int64))
+
+
+def test_a_server_that_breaks_off_is_named():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nff\r\nshort")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request).start()
+        with pytest.raises(cf.InputError, match=r"a\.png'.*IncompleteRead"):
+            load_image(f"http://127.0.0.1:{server.server_port}/a.png")
+
+
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_many_images_that_fit_pass_the_trial_of_their_start(engine_for, family):
+    engine, messages = engine_for(family), zoo.conversation("What?", *[zoo.picture(0, (28, 28))] * 16)
+    (branch,) = engine.branches(messages, "plain").values()
+    assert branch.inputs["input_ids"].shape[1] > 16
