@@ -79,7 +79,7 @@ ALWAYS_INLINE void attend_tile(const PieceQuery<T>* queries, const Rows<T> rows,
   for (Size j = 0; j < rows.length; j += kDotRows) {
     UNROLLED_FOR (int r = 0; r < kDotRows; ++r) prefetch_row(rows.values[j + r], dim);
     float tile[Count][kDotRows];
-    dot_tile<Count>(rows.keys + j, staged, dim, 0, tile);
+    dot_tile<Count>(rows.keys + j, staged, dim, tile, [](const T*) {});
     UNROLLED_FOR (int i = 0; i < Count; ++i) memcpy(scores + i * stride + j, tile[i], sizeof tile[i]);
   }
   for (int i = 0; i < Count; ++i)

@@ -11,7 +11,7 @@ namespace {
 
 // Up to kFewTokens go to the dot tile. So does a last group of up to kOddTokens, to spare idle lanes.
 constexpr Size kFewTokens = kLanes == 16 ? 13 : 31, kOddTokens = kLanes * 5 / 8;
-constexpr Size kDotSlab = 1024, kOuterSlab = 192;  // weight rows a task
+constexpr Size kDotSlab = 4096, kOuterSlab = 192;  // weight rows a task
 constexpr Size kPrefetchBytes = 1024;  // twice as far ahead slows a Zen 4 core by a quarter
 constexpr Size kBlockTokens = 192;
 constexpr Size kBlockBytes =
@@ -94,6 +94,23 @@ const T* input(const Projection& job, Size token, T* spare) {
   return spare;
 }
 
+// totals[token][row], for the rows from `begin` to `end` of each run. It is a function of its own to keep the
+// loop short: the fewer instructions between two loads, the more of them a core has in flight.
+template <int Tokens, class T>
+NEVER_INLINE void sweep(const Slab<T>& slab, Size begin, Size end, const Vec* x, Size n, Size ahead,
+                        float* totals) {
+  const Size run = ceil_div(slab.size(), kDotRows);
+  for (Size i = begin; i < end; ++i) {
+    const T* rows[kDotRows];
+    UNROLLED_FOR (int r = 0; r < kDotRows; ++r) rows[r] = slab.row(r * run + i);
+    float tile[Tokens][kDotRows];
+    dot_tile<Tokens>(rows, x, n, tile, [=](const T* line) INLINED { prefetch(line, ahead); });
+    float* to = totals + i;
+    UNROLLED_FOR (int t = 0; t < Tokens; ++t)
+      UNROLLED_FOR (int r = 0; r < kDotRows; ++r, to += run) *to = tile[t][r];
+  }
+}
+
 // The tokens from `begin` on. Bound by memory, so each task normalises for itself and saves a barrier.
 template <class T>
 void project_few(const Projection& job, const Slab<T>& slab, Size begin) {
@@ -107,19 +124,16 @@ void project_few(const Projection& job, const Slab<T>& slab, Size begin) {
   for (Size t = 0; t < tokens; ++t) stage(input<T>(job, begin + t, spare), n, x + t * stride);
 
   Scratch<float> totals(tokens * width);
-  const Size together = even_part(tokens, kDotTokens), per_token = n * sizeof(T) / tokens;
-  for (Size i = 0; i < run; ++i) {
-    const T* rows[kDotRows];
-    for (int r = 0; r < kDotRows; ++r) rows[r] = slab.row(r * run + i);
+  // Tokens that do not fit one tile take turns on each row, while it is in cache. The later ones look further
+  // ahead, to keep memory busy.
+  const Size together = even_part(tokens, kDotTokens), step = together < tokens ? 1 : run;
+  const Size per_token = n * sizeof(T) / tokens;
+  for (Size i = 0; i < run; i += step)
     for (Size t = 0; t < tokens; t += together)
       with_constant<kDotTokens>(min(together, tokens - t), [&](auto count) INLINED {
-        float tile[count.value][kDotRows];
-        // Later tokens find these rows in cache, and look further ahead to keep memory busy.
-        dot_tile<count.value>(rows, x + t * stride, n, kPrefetchBytes + t * per_token, tile);
-        UNROLLED_FOR (int u = 0; u < count.value; ++u)
-          UNROLLED_FOR (int r = 0; r < kDotRows; ++r) totals[(t + u) * width + r * run + i] = tile[u][r];
+        sweep<count.value>(slab, i, i + step, x + t * stride, n, kPrefetchBytes + t * per_token,
+                           totals + t * width);
       });
-  }
   for (Size t = 0; t < tokens; ++t) slab.finish(begin + t, totals + t * width);
 }
 

@@ -109,9 +109,10 @@ ALWAYS_INLINE void clear(Vec (&totals)[Rows][Columns]) {
 constexpr int kDotRows = 4;
 constexpr int kDotTokens = kLanes == 16 ? 6 : kLanes == 8 ? 3 : 2;
 
-// out[t][r] = rows[r] · token t of the staged x. Prefetches `ahead` bytes down each row, unless that is 0.
-template <int Tokens, class T>
-ALWAYS_INLINE void dot_tile(const T* const* rows, const Vec* x, Size n, Size ahead, float (*out)[kDotRows]) {
+// out[t][r] = rows[r] · token t of the staged x. Calls visit(address) on each cache line's worth of a row.
+template <int Tokens, class T, class Visit>
+ALWAYS_INLINE void dot_tile(const T* const* rows, const Vec* x, Size n, float (*out)[kDotRows],
+                            const Visit& visit) {
   constexpr Size per_line = kLine / sizeof(T);
   const Size stride = ceil_div(n, kPerVec<T>);
   Vec totals[Tokens][kDotRows];
@@ -124,8 +125,7 @@ ALWAYS_INLINE void dot_tile(const T* const* rows, const Vec* x, Size n, Size ahe
   };
   Size i = 0;
   for (; i + per_line <= n; i += per_line) {
-    UNROLLED_FOR (int r = 0; r < kDotRows; ++r)
-      if (ahead) prefetch(rows[r] + i, ahead);
+    UNROLLED_FOR (int r = 0; r < kDotRows; ++r) visit(rows[r] + i);
     ROLLED_FOR (Size j = 0; j < per_line; j += kPerVec<T>) advance(i + j, kPerVec<T>);
   }
   for (; i < n; i += kPerVec<T>) advance(i, n - i);

@@ -89,8 +89,7 @@ class FusedRunner:
                 with preparing(branch):
                     self._prepare(branch)
             self._make_room()
-            for branch in new:
-                self._start(branch)
+            self._start(new)
         assert self._executor
         output = self._executor.run(list(self._pack(branches)), stage)
         for branch in branches:
@@ -153,23 +152,30 @@ class FusedRunner:
             self._executor = Executor(self._decoder, self._backend, self._storage)
             self.pool.grow(capacity)
 
-    def _start(self, branch: Branch) -> None:
-        seat = self._seats[branch]
-        seat.slots, branch.cached = self.pool.claim(seat.keys, branch.room)
-        row = self._storage.table[seat.row, : len(seat.slots)]
-        row.copy_(torch.tensor(seat.slots, dtype=torch.int32), non_blocking=True)
-        branch.usage.reused_tokens += branch.cached
-        branch.usage.prefill_tokens += len(branch.prompt.ids) - branch.cached
+    def _start(self, branches: Sequence[Branch]) -> None:
+        slots: list[int] = []
+        positions: list[list[int]] = [[] for _ in range(self._decoder.position_axes)]
+        for branch in branches:
+            seat = self._seats[branch]
+            seat.slots, branch.cached = self.pool.claim(seat.keys, branch.room)
+            row = self._storage.table[seat.row, : len(seat.slots)]
+            row.copy_(torch.tensor(seat.slots, dtype=torch.int32), non_blocking=True)
+            slots += seat.slots[branch.cached :]
+            for packed, axis in zip(positions, seat.positions, strict=True):
+                packed += axis[branch.cached :]
+            branch.usage.reused_tokens += branch.cached
+            branch.usage.prefill_tokens += len(branch.prompt.ids) - branch.cached
+        self._storage.place(slots, positions)
 
     def _pack(self, branches: Sequence[Branch]) -> Iterator[Chunk]:
         """In order, so that a shared prefix is never computed after a branch that reads it."""
-        chunk, counted = Chunk([[] for _ in range(self._decoder.position_axes)]), set[int]()
+        chunk, counted = Chunk(), set[int]()
         for branch in branches:
             start = branch.cached
             while start < len(branch.tokens):
                 if len(chunk.tokens) == CHUNK_TOKENS:
                     yield chunk
-                    chunk, counted = Chunk([[] for _ in chunk.positions]), set()
+                    chunk, counted = Chunk(), set()
                 end = min(len(branch.tokens), start + CHUNK_TOKENS - len(chunk.tokens))
                 self._add(chunk, branch, start, end)
                 branch.usage.forward_passes += id(branch.usage) not in counted
@@ -186,5 +192,4 @@ class FusedRunner:
             chunk.features.append(self._features(branch)[:, first:last])
         chunk.tokens += branch.tokens[start:end]
         chunk.spans.append(Span(seat.row, start, end - start))
-        for packed, axis in zip(chunk.positions, seat.positions, strict=True):
-            packed += axis[start:end]
+        chunk.slots += seat.slots[start:end]

@@ -18,9 +18,8 @@ from contrafuse.triton_kernels.rules import Lens
 class Chunk:
     """The packed tokens of one forward pass, on the host."""
 
-    positions: list[list[int]]
-    """For each axis."""
     tokens: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
     """Where a branch's last token stands."""
@@ -62,9 +61,9 @@ class Program:
         self._decoder, self._stream = decoder, buffers.stream
         stream, qkv, mixed, gated, cos, sin = buffers
         # One tensor, so that a pass costs one upload. Its rows are padded to keep them 16-byte aligned.
-        self._indices = storage.table.new_zeros(4 + decoder.position_axes, -(-len(stream) // 4) * 4)
-        self._tokens, rows, indices, self._ends = self._indices[:4, : len(stream)]
-        self._positions = self._indices[4:, None, : len(stream)].squeeze(0)
+        self._indices = storage.table.new_zeros(5, -(-len(stream) // 4) * 4)
+        self._tokens, self._slots, rows, indices, self._ends = self._indices[:, : len(stream)]
+        self._rotations = list(zip(storage.rotations, (cos, sin), strict=True))
         self._packing = packing = Packing(storage.table, rows, indices, cos, sin, [])
         self._layers = [
             (
@@ -83,18 +82,17 @@ class Program:
         rows = [span.row for span in chunk.spans for _ in range(span.fresh)]
         indices = [span.cached + at for span in chunk.spans for at in range(span.fresh)]
         width = self._indices.shape[1]
-        lines = [chunk.tokens, rows, indices, chunk.ends, *chunk.positions]
+        lines = [chunk.tokens, chunk.slots, rows, indices, chunk.ends]
         padded = torch.tensor([line + [0] * (width - len(line)) for line in lines], dtype=torch.int32)
         self._indices.copy_(padded, non_blocking=True)
         self._packing.spans = chunk.spans
 
     def run(self, states: Tensor, first_layer: int, pictured: Chunk | None = None) -> None:
         """Leaves the output of each layer from `first_layer` on, at the chunk's ends, in `states`."""
-        stream, packing, ends = self._stream, self._packing, self._ends[: states.shape[1]]
+        stream, ends = self._stream, self._ends[: states.shape[1]]
         stream.copy_(F.embedding(self._tokens, self._decoder.embedding))
-        cos, sin = self._decoder.rotary(stream, self._positions)
-        packing.cos.copy_(cos[0, :, : packing.cos.shape[1]])
-        packing.sin.copy_(sin[0, :, : packing.sin.shape[1]])
+        for by_slot, by_token in self._rotations:
+            torch.index_select(by_slot, 0, self._slots, out=by_token)
         deepstack: list[Tensor] = []
         if pictured and pictured.features:
             where = torch.tensor(pictured.pictured, device=stream.device)

@@ -1,5 +1,7 @@
 """The KV pool's tensors."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional as F
 
@@ -7,12 +9,15 @@ from contrafuse.runners.decoder import Decoder
 
 
 class Storage:
-    """Keys and values for each layer, and the table of each branch's slots. Row 0 serves padding tokens."""
+    """Each slot's keys, values and rotation, and the table of each branch's slots. Row 0 serves padding."""
 
     def __init__(self, decoder: Decoder) -> None:
         empty = decoder.embedding.new_empty(decoder.kv_heads, 0, decoder.head_dim)
         self.keys = [empty] * len(decoder.layers)
         self.values = [empty] * len(decoder.layers)
+        self.rotations = empty.new_zeros(2, 0, decoder.head_dim // 2, dtype=torch.float32)
+        """RoPE's cosines and sines. They are worked out ahead, so that a pass only looks them up."""
+        self._rotary = decoder.rotary
         self.table = torch.zeros(64, 1024, dtype=torch.int32, device=empty.device)
         self.slot_bytes = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * empty.element_size()
 
@@ -22,6 +27,12 @@ class Storage:
 
     def fits(self, slots: int, rows: int, longest: int) -> bool:
         return slots <= self.slots and rows <= len(self.table) and longest <= self.table.shape[1]
+
+    def place(self, slots: Sequence[int], positions: Sequence[Sequence[int]]) -> None:
+        """Gives the slots these positions, which are listed for each axis."""
+        where = torch.tensor([slots, *positions]).to(self.table.device, non_blocking=True)
+        rotations = torch.cat(self._rotary(self.rotations, where[1:, None].squeeze(0)))
+        self.rotations[:, where[0]] = rotations[..., : self.rotations.shape[2]]
 
     def grow(self, slots: int, rows: int, longest: int) -> None:
         """Keeps the contents but moves the tensors, so whatever was bound to them must be bound again."""
@@ -33,6 +44,7 @@ class Storage:
                     grown = tensors[layer].new_empty(heads, slots, head_dim)
                     grown[:, :had] = tensors[layer]
                     tensors[layer] = grown
+        self.rotations = F.pad(self.rotations, (0, 0, 0, self.slots - self.rotations.shape[1]))
         height, width = self.table.shape
         wider, taller = (
             2 * need - has if need > has else 0 for need, has in ((longest, width), (rows, height))
