@@ -95,7 +95,11 @@ class Case:
 def cases(device: torch.device, tiny: bool = False) -> list[Case]:
     """7B models on a GPU, and on the CPU models that it can decode at a useful speed."""
     shapes = [TINY] if tiny else [LLAVA, QWEN] if device.type == "cuda" else [SMOL_256M, SMOL_500M]
-    found: list[Case] = []
+    found = [
+        Case("step", f"{method}, vocabulary {shape.vocabulary}", partial(_step, shape, row))
+        for shape in ([TINY] if tiny else [LLAVA, QWEN])
+        for method, row in _ROWS.items()
+    ]
     for shape in shapes:
         # Each case costs a `torch.compile`, so only the first model takes the whole range of rows.
         for tokens in (1, 2, 64) if shape is shapes[0] else (2,):
@@ -103,9 +107,6 @@ def cases(device: torch.device, tiny: bool = False) -> list[Case]:
         found.append(Case("norm_project", f"{shape.name} head, 2 rows", partial(_head, shape, 2)))
         for name, fresh in {"1 branch": (1,), "2 branches": (1, 1), "catch-up of 2 × 16": (16, 16)}.items():
             found.append(Case("attend", f"{shape.name}, {name}", partial(_attend, shape, fresh)))
-    for shape in [TINY] if tiny else [LLAVA, QWEN]:
-        for method, row in _ROWS.items():
-            found.append(Case("step", f"{method}, vocabulary {shape.vocabulary}", partial(_step, shape, row)))
     return found
 
 

@@ -12,15 +12,17 @@ from functools import partial
 from typing import Literal, get_args
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from contrafuse.bench.kernel_cases import Case, Problem, cases
+from contrafuse.errors import InputError
 from contrafuse.ops import torch_decoder, torch_step
 from contrafuse.ops.contract import Backend, Launch
 from contrafuse.triton_kernels.decoder.timing import time_cold
 
 Variant = Literal["fused", "eager", "compiled"]
 VARIANTS: tuple[Variant, ...] = get_args(Variant)
-OPS = ("norm_project", "attend", "project_add", "norm_gate", "step")
+OPS = ("step", "norm_project", "attend", "project_add", "norm_gate")
 
 _CPU_CACHE_BYTES = 256 * 2**20
 """Reading this much evicts the last-level cache that one process can use on current processors."""
@@ -40,7 +42,8 @@ class KernelTiming:
     backend: str
     fused: Speed
     eager: Speed
-    compiled: Speed
+    compiled: Speed | None
+    why_not_compiled: str | None
     error: float
     """The fused op's largest difference from the eager definition, over the definition's largest value."""
 
@@ -49,8 +52,8 @@ def run(
     device: torch.device, *, tiny: bool = False, ops: Collection[str] = OPS, compiler: str = "inductor"
 ) -> Iterator[KernelTiming]:
     """Yields each case as it is timed, in bfloat16. `tiny` is a rehearsal, whose figures mean nothing."""
-    if unknown := set(ops) - set(OPS):
-        raise ValueError(f"unknown ops {sorted(unknown)}; choose from {', '.join(OPS)}")
+    if unknown := [op for op in ops if op not in OPS]:
+        raise InputError(f"unknown op {unknown[0]!r}; choose from {', '.join(OPS)}")
     for case in cases(device, tiny):
         if case.op in ops:
             yield _time_case(case, device, 3 if tiny else 25, compiler)
@@ -77,7 +80,8 @@ def bind(
     definition = getattr(torch_step if case.op == "step" else torch_decoder, case.op)
     if variant == "compiled":
         torch.compiler.reset()  # past its limit of shapes for a function, torch would run it eagerly
-        definition = torch.compile(definition, dynamic=False, backend=compiler)
+        # Without fullgraph, a break inside a loop leaves the whole function eager, and says nothing.
+        definition = torch.compile(definition, fullgraph=True, dynamic=False, backend=compiler)
     return partial(definition, *problem.arguments), problem
 
 
@@ -96,14 +100,20 @@ def disagreement(case: Case, launch: Launch, problem: Problem) -> float:
 
 @torch.inference_mode()
 def _time_case(case: Case, device: torch.device, repeats: int, compiler: str) -> KernelTiming:
-    error = disagreement(case, *bind(case, "fused", device))
-    speeds = []
-    for variant in VARIANTS:
+    def speed(variant: Variant) -> Speed:
         launch, problem = bind(case, variant, device, compiler)
         microseconds = _time(launch, device, repeats)
-        speeds.append(Speed(microseconds, problem.moved / microseconds / 1000))
-    fused, eager, compiled = speeds
-    return KernelTiming(case.op, case.name, fused_backend(device).name, fused, eager, compiled, error)
+        return Speed(microseconds, problem.moved / microseconds / 1000)
+
+    error = disagreement(case, *bind(case, "fused", device))
+    fused, eager, compiled, why_not = speed("fused"), speed("eager"), None, None
+    try:
+        compiled = speed("compiled")
+    except TorchDynamoException as refusal:
+        why_not = str(refusal).strip().partition("\n")[0] or type(refusal).__name__
+    return KernelTiming(
+        case.op, case.name, fused_backend(device).name, fused, eager, compiled, why_not, error
+    )
 
 
 def _time(launch: Launch, device: torch.device, repeats: int) -> float:

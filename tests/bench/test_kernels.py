@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from torch._dynamo.exc import Unsupported
 
-from contrafuse.bench import kernels
+from contrafuse.bench import kernel_report, kernels
 from contrafuse.bench.kernel_cases import cases
+from contrafuse.errors import InputError
+from contrafuse.ops import torch_decoder
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Each side is within 2⁻⁶ of the exact result in bfloat16. The step works in float32.
@@ -29,7 +32,10 @@ def replayed(launch):
 @torch.inference_mode()
 def test_kernel(benchmark, case, variant):
     launch, problem = kernels.bind(case, variant, DEVICE)
-    assert kernels.disagreement(case, launch, problem) <= BOUNDS[case.op]
+    try:
+        assert kernels.disagreement(case, launch, problem) <= BOUNDS[case.op]
+    except Unsupported:
+        pytest.skip("torch cannot compile this definition whole")
     benchmark.group, benchmark.extra_info["bytes"] = f"{case.op} {case.name}", problem.moved
     benchmark(replayed(launch) if DEVICE.type == "cuda" else launch)
 
@@ -55,6 +61,23 @@ def test_run_times_three_variants():
             assert moved == pytest.approx(weights + rows * activations)
 
 
+def test_a_definition_that_would_run_eagerly_is_not_timed_as_compiled(monkeypatch):
+    definition = torch_decoder.norm_gate
+
+    def broken(*arguments):
+        torch._dynamo.graph_break()
+        definition(*arguments)
+
+    monkeypatch.setattr(torch_decoder, "norm_gate", broken)
+    saved = []
+    report = kernel_report.measure(
+        DEVICE.type, ["norm_gate"], True, lambda so_far: saved.append(len(so_far.rows))
+    )
+    assert saved == [1, 2, 3]
+    assert [row.compiled for row in report.rows] == [None] * 3
+    assert "torch cannot compile norm_gate, tiny gate and up, 1 row: " in str(report)
+
+
 def test_run_names_an_unknown_op():
-    with pytest.raises(ValueError, match=r"unknown ops \['rope'\]; choose from norm_project"):
+    with pytest.raises(InputError, match="unknown op 'rope'; choose from step"):
         list(kernels.run(DEVICE, ops=["rope"]))
