@@ -3,19 +3,15 @@
 import os
 import platform
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Self
 
 import torch
 
-_DISTRIBUTIONS = {
-    **{name: name for name in ("contrafuse", "torch", "transformers", "triton")},
-    "flash_attn": "flash-attn",
-    "llama_cpp": "llama-cpp-python",
-}
+_DISTRIBUTIONS = ("contrafuse", "torch", "transformers", "triton", "flash-attn", "llama-cpp-python")
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,9 @@ class Machine:
     @classmethod
     def of(cls, device: torch.device) -> Self:
         versions = {"python": platform.python_version()}
-        versions |= {name: version(name) for module, name in _DISTRIBUTIONS.items() if find_spec(module)}
+        for distribution in _DISTRIBUTIONS:
+            with suppress(PackageNotFoundError):
+                versions[distribution] = version(distribution)
         name = cpu = _cpu_name()
         if device.type == "cuda":
             name, versions["cuda"] = torch.cuda.get_device_name(device), str(torch.version.cuda)

@@ -31,6 +31,7 @@ def decode_batched(
     *,
     eos_token_ids: Collection[int] | None = None,
     explain: bool = False,
+    schedule: Sequence[bool] = (),
 ) -> Trace:
     """Greedy `decode` in one forward pass a token, with HTDC's probes riding in every pass.
 
@@ -41,7 +42,7 @@ def decode_batched(
     branches = BatchedBranches(model, inputs, method, max_new_tokens if compiled else None)
     # One sweep over methods and prompts needs more shapes than the eight that torch allows a function.
     with torch._dynamo.config.patch(recompile_limit=256):
-        return run(model, branches, Picker(method), max_new_tokens, eos_token_ids, explain=explain)
+        return run(model, branches, Picker(method), max_new_tokens, eos_token_ids, None, explain, schedule)
 
 
 class BatchedBranches:
@@ -113,6 +114,7 @@ def _forward(model: Any, step: dict[str, Any], hidden: bool) -> tuple[Tensor, Se
 
 @cache
 def _compiled_forward(device_type: str) -> Callable[..., tuple[Tensor, Sequence[Tensor]]]:
-    # With fullgraph, a step that cannot be compiled fails instead of being timed as if it had been.
-    mode = "reduce-overhead" if device_type == "cuda" else None
-    return torch.compile(_forward, mode=mode, fullgraph=True, dynamic=False)
+    # A step that cannot be compiled whole, or captured, fails instead of being timed as if it had been.
+    graphed: dict[str, Any] = {"triton.cudagraphs": True, "triton.cudagraph_or_error": True}
+    options = graphed if device_type == "cuda" else None  # the first is mode="reduce-overhead"
+    return torch.compile(_forward, options=options, fullgraph=True, dynamic=False)

@@ -89,13 +89,14 @@ def run(
     eos_token_ids: Collection[int] | None,
     caller_ids: Tensor | None = None,
     explain: bool = False,
+    schedule: Sequence[bool] = (),
 ) -> Trace:
     if eos_token_ids is None:
         eos = model.generation_config.eos_token_id
         eos_token_ids = [eos] if isinstance(eos, int) else eos or ()
     began = previous = now(model)
     main_name = branch_names(picker.method)[0]
-    trigger, trace = Trigger(model, picker.method), Trace()
+    trigger, trace = Trigger(model, picker.method, schedule=schedule), Trace()
     tokens: list[int] = []
 
     for _ in range(max_new_tokens):
@@ -137,6 +138,7 @@ def decode(
     generator: torch.Generator | None = None,
     caller_ids: Tensor | None = None,
     explain: bool = False,
+    schedule: Sequence[bool] = (),
 ) -> Trace:
     """Decodes one request from its branches' inputs. A missing "noised" is derived from "main".
 
@@ -144,12 +146,15 @@ def decode(
     `generator`, tokens are sampled after `warpers`. Processors and warpers see `caller_ids` (by default the
     main branch's prompt) and the generated tokens. Processors must keep no state, since a contrasted step
     calls them on the plain logits too.
+
+    A `schedule` says on which steps a trigger fires, though it is still computed. That gives a timing the
+    work of another run, from whose tokens rounding may have parted this one's.
     """
     if warpers and generator is None:
         raise ValueError("warpers apply only to sampling; pass a generator too")
     picker = Picker(method, processors or (), warpers or (), generator)
     branches = SeparateBranches(model, inputs, method)
-    return run(model, branches, picker, max_new_tokens, eos_token_ids, caller_ids, explain)
+    return run(model, branches, picker, max_new_tokens, eos_token_ids, caller_ids, explain, schedule)
 
 
 def generate(

@@ -24,14 +24,16 @@ class Verdict:
 
 
 class Trigger:
-    """Judges the steps of one request, in order."""
+    """Judges the steps of one request, in order. A `schedule` overrules whether each one fires."""
 
-    def __init__(self, model: Any, method: Method, candidate_tokens: Sequence[int] = ()) -> None:
+    def __init__(
+        self, model: Any, method: Method, candidate_tokens: Sequence[int] = (), schedule: Sequence[bool] = ()
+    ) -> None:
         self.model, self.method, self.candidate_tokens = model, method, list(candidate_tokens)
         self.contrast_names = branch_names(method)[1:]
         self.needs_hidden = method.name == "htdc" and method.trigger == "hesitation"
         self.draws = random.Random(method.random_seed) if method.name == "htdc" else random.Random()
-        self.step = 0
+        self.step, self.schedule = 0, schedule
         if self.needs_hidden:
             self.norm, self.head = model.get_decoder().norm, model.get_output_embeddings()
             self.text_config = model.config.get_text_config()
@@ -47,7 +49,7 @@ class Trigger:
             confidence = float(logits.softmax(-1).max())
             if distances is not None:
                 distances.append(abs(confidence - method.confidence))
-            unsure = confidence < method.confidence
+            unsure = self._scheduled(confidence < method.confidence)
             factor = math.expm1(method.rate * min(self.step, method.max_step))
             return Verdict(unsure, float(unsure), {"no_image": factor} if unsure else {})
         if not self.contrast_names:
@@ -63,16 +65,19 @@ class Trigger:
             hesitation = formulas.hesitation(self._lens(hidden, keywords.nonzero()[:, 0]), method, distances)
             excess = (hesitation - method.trigger_center) / method.trigger_temperature
             weight = float(torch.tensor(excess, dtype=torch.float64).sigmoid())
-            fires = weight > method.min_weight
+            fires = self._scheduled(weight > method.min_weight)
             if distances is not None:
                 needed = float(torch.tensor(method.min_weight, dtype=torch.float64).logit())
                 distances.append(abs(excess - needed) * method.trigger_temperature)
         else:
-            fires = self._control_fires(logits, distances)
+            fires = self._scheduled(self._control_fires(logits, distances))
             weight = float(fires)
         lambdas = {"noised": method.lambda_v, "null_query": method.lambda_x}
         coefficients = {name: weight * lambdas[name] for name in self.contrast_names if fires}
         return Verdict(fires, weight, coefficients, hesitation)
+
+    def _scheduled(self, fires: bool) -> bool:
+        return self.schedule[self.step - 1] if self.step <= len(self.schedule) else fires
 
     def _control_fires(self, logits: Tensor, distances: list[float] | None) -> bool:
         if self.method.trigger == "margin":

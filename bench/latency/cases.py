@@ -25,6 +25,8 @@ class Case:
     method: AnyMethod
     judged_by: str | None
     """The label of the case whose peers it is compared with. None if the baseline lacks the method."""
+    tuned: bool = False
+    """Its threshold was found by decoding."""
 
 
 def has_baseline(method: AnyMethod) -> bool:
@@ -70,7 +72,7 @@ def _htdc_cases(
             return Case(label, method, label)
         if rate == 0:
             return Case("htdc-never", replace(method, **_NEVER), "htdc-never")
-        return Case(f"{label} {rate:g}%", tune(method, rate), f"{label} {rate:g}%")
+        return Case(f"{label} {rate:g}%", tune(method, rate), f"{label} {rate:g}%", tuned=True)
 
     rates = rates if method.trigger == "hesitation" else ()
     if name == "htdc-never":

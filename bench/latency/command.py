@@ -1,6 +1,7 @@
 """The options of `contrafuse-bench latency`, `throughput` and `kernels`."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -135,9 +136,8 @@ def latency(
         from contrafuse.bench.latency.plot import plot
         from contrafuse.bench.latency.tables import render
 
-    report = measure(settings)
+    report = measure(settings, partial(write_json, output))
     print(render(report), flush=True)
-    write_json(output, report)
     plot(report, output.with_suffix(".png"))
     note(f"wrote {output} and {output.with_suffix('.png')}")
 
@@ -187,7 +187,7 @@ def throughput(
 
 def kernels(
     ops: Annotated[
-        Listed, listing("--op", "norm_project, attend, project_add, norm_gate, step. Default: all.")
+        Listed, listing("--op", "step, norm_project, attend, project_add, norm_gate. Default: all.")
     ] = None,
     tiny: Annotated[bool, Option("--tiny", help="Rehearse on sizes whose figures mean nothing.")] = False,
     output: Output = Path("kernels.json"),
@@ -195,8 +195,6 @@ def kernels(
 ) -> None:
     """Time each fused op beside its torch definition, eager and compiled."""
     reserve(output)
-    from contrafuse.bench.latency.kernel_report import measure
+    from contrafuse.bench.kernel_report import measure
 
-    report = measure(device, split(ops), tiny)
-    print(report)
-    write_json(output, report)
+    print(measure(device, split(ops), tiny, partial(write_json, output)))

@@ -4,7 +4,7 @@ Through `generate`, the processor runs before the clock for everyone; through `c
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import Any, cast
@@ -78,12 +78,14 @@ def engine_run(workload: Workload, engine: Engine, entrant: Entrant, method: Any
             started = next(at for at, step in enumerate(emitted) if step is last.steps[0])
             width = (len(emitted) - 1 - started) / len(timings.steps)
         rate = fmean(reply.stats.trigger_rate for reply in replies)
-        return Sample(last.token_ids, timings.steps, total, span, last.stats.forward_passes, rate, width)
+        passes, triggered = last.stats.forward_passes, [step.triggered for step in last.steps]
+        return Sample(last.token_ids, timings.steps, total, span, passes, rate, width, triggered=triggered)
 
     return run
 
 
-def peer_run(workload: Workload, entrant: Entrant, method: AnyMethod) -> Run:
+def peer_run(workload: Workload, entrant: Entrant, method: AnyMethod, schedule: Sequence[bool] = ()) -> Run:
+    """`schedule` is the engine's triggers. Left to itself, a peer would round differently and have others."""
     if entrant.kind == "generate":
         return _generate_run(workload, entrant)
     assert isinstance(method, Method)
@@ -95,9 +97,10 @@ def peer_run(workload: Workload, entrant: Entrant, method: AnyMethod) -> Run:
         began = now(model)
         inputs = chat.deferred(method, 0) if chat else ready
         if entrant.kind == "loop":
-            trace = baseline.decode(model, inputs, method, new_tokens, **options)
+            trace = baseline.decode(model, inputs, method, new_tokens, schedule=schedule, **options)
         else:
-            trace = baseline.decode_batched(model, inputs, method, new_tokens, entrant.kind == "compiled")
+            compiled = entrant.kind == "compiled"
+            trace = baseline.decode_batched(model, inputs, method, new_tokens, compiled, schedule=schedule)
         total = now(model) - began
         span, rate = trace.total_s - trace.first_token_s, fmean(step.triggered for step in trace.steps)
         return Sample(trace.token_ids, trace.decode_s, total, span, trace.forward_passes, rate)

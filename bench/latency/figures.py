@@ -112,6 +112,8 @@ class Report:
     memory_means: str | None
     load_s: float
     wrap_s: dict[str, float]
+    tuning_s: float | None
+    """Choosing HTDC's thresholds, on the first engine. Its kernels compile here, and not in its first run."""
     rows: list[Row]
     speedups: list[Ratio]
     """How many times as fast as `against`. Above 1, the engine leads."""

@@ -1,6 +1,6 @@
 """One timed run, in the same terms for every entrant."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 
@@ -20,6 +20,8 @@ class Sample:
     """How many requests got a token in such a step."""
     read_bytes_per_s: float | None = None
     """The better of the bandwidths just before and just after. On a shared machine it drifts."""
+    triggered: Sequence[bool] = ()
+    """From the engine: for each of the last request's tokens, whether the method applied."""
 
     @property
     def first_token_s(self) -> float | None:

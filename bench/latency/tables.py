@@ -37,6 +37,9 @@ def render(report: Report) -> str:
         *([f"Peak memory is {report.memory_means}, with the weights."] if report.memory_means else []),
     ]
     wrapping = ", ".join(f"{seconds:.2f} s" for seconds in report.wrap_s.values())
+    start_up = f"Start-up: loading {report.load_s:.1f} s, wrapping {wrapping}"
+    if report.tuning_s is not None:
+        start_up += f", choosing HTDC's thresholds and compiling what that takes {report.tuning_s:.1f} s"
     order = "first token / decoding / whole request"
     parts = [
         "\n".join(notes),
@@ -46,7 +49,7 @@ def render(report: Report) -> str:
         _figures(
             "The same request again, with warm caches", [r for r in report.rows if r.warm], settings.batch > 1
         ),
-        _start_up(f"Start-up: loading {report.load_s:.1f} s, wrapping {wrapping}", report.rows),
+        _start_up(start_up, report.rows),
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -125,8 +125,9 @@ def _compare(engine: Engine, tasks: Sequence[Task], plan: Plan) -> list[Row]:
         LOOP: (_through_loop, spaced(len(tasks), plan.baseline_rows)),
         "contrafuse, shuffled": (_through_engine, random.Random(0).sample(places, len(places))),
     }
-    for warm_up in (_through_engine, _through_loop):
-        warm_up(engine, {0: tasks[0]}, plan)
+    # On CUDA each size of batch has kernels and graphs of its own, which a draining run meets in turn.
+    _through_engine(engine, dict(enumerate(tasks[: 64 if engine.model.device.type == "cuda" else 1])), plan)
+    _through_loop(engine, {0: tasks[0]}, plan)
     passes: dict[str, list[_Pass]] = {name: [] for name in turns}
     for _ in range(plan.rounds):
         for name, (answer, order) in turns.items():

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import weakref
 from dataclasses import dataclass, replace
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoModelForImageTextToText
 from typer.testing import CliRunner
 
 import contrafuse as cf
+from contrafuse.bench.baseline import batched
 from contrafuse.bench.cli import app
 from contrafuse.bench.latency import bandwidth, cases, entrants, memory, shapes, throughput, workload
 from contrafuse.bench.latency.figures import FASTEST, OWN_PLAIN, Row, compare
@@ -139,6 +141,59 @@ def test_thresholds_give_the_trigger_rates_asked_for():
     }
     passes = {row.method: row.passes_per_token for row in report.rows}
     assert passes["htdc-never"] == passes["htdc-riding 5.3%"] == 1 < passes["htdc 20%"]
+
+
+@pytest.mark.parametrize("kind", ["loop", "batched"])
+@pytest.mark.parametrize("method", [cf.HTDC(), cf.HTDC(trigger="margin"), cf.M3ID()], ids=lambda m: m.name)
+def test_a_peer_triggers_on_the_steps_that_it_is_given(tiny, kind, method):
+    for schedule in ([False] * 6, [False, True, True] * 2):
+        sample = entrants.peer_run(tiny, Entrant(kind, kind), method, schedule)()
+        assert sample.trigger_rate == sum(schedule) / 6
+        probes = 0 if kind == "batched" else 1 if method.name == "m3id" else 2
+        assert sample.forward_passes == 6 + probes * sum(schedule)
+
+
+def test_peers_repeat_the_triggers_of_the_engine_where_rounding_parts_them(monkeypatch):
+    monkeypatch.setattr("contrafuse.bench.baseline.formulas.hesitation", lambda *_: 0.0)
+    report = measure(replace(TINY, methods=("htdc",), trigger_rates=(50,), peers=("loop",)))
+    ours, theirs = (row.trigger_rate for row in report.rows)
+    assert ours == theirs > 0
+    assert report.tuning_s is not None
+
+
+def test_a_run_that_fails_late_has_saved_its_rounds_and_let_go_of_the_model(monkeypatch):
+    models, saved = weakref.WeakSet(), []
+
+    def random_model(*arguments):
+        models.add(model := shapes.random_model(*arguments))
+        return model
+
+    def peaks(*_):
+        raise MemoryError(f"{len(models)} models alive")
+
+    monkeypatch.setattr(workload, "random_model", random_model)
+    monkeypatch.setattr(memory, "is_measurable", lambda device: True)
+    monkeypatch.setattr(memory, "peaks", peaks)
+    with pytest.raises(MemoryError, match="0 models"):
+        measure(replace(TINY, methods=("plain", "vcd"), rounds=2, memory=True), saved.append)
+    assert [(r.settings.rounds, len(r.rows[0].request_ms_by_round)) for r in saved] == [(1, 1), (2, 2)]
+
+
+def test_the_compiled_peer_traces_once_and_keeps_what_a_cuda_graph_needs_in_place(tiny, monkeypatch):
+    moving = []
+
+    def backend(graph, inputs):
+        # A CUDA graph copies every other input at each replay, and is refused if it writes to one.
+        fixed = [isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type") for x in inputs]
+        moving.append(sorted(tuple(x.shape) for x, static in zip(inputs, fixed, strict=True) if not static))
+        return graph.forward
+
+    step = torch.compile(batched._forward, backend=backend, fullgraph=True, dynamic=False)
+    monkeypatch.setattr(batched, "_compiled_forward", lambda device: step)
+    for method in (cf.TPCD(), cf.VCD(), cf.ICD()):  # all on one static cache
+        theirs = answer(tiny, Entrant("compiled", "compiled"), method)
+        assert theirs.token_ids == answer(tiny, ENGINE, method).token_ids
+    assert moving == [[(2, 1), (2, 1), (2, 128)]]  # the tokens, their positions and the mask
 
 
 def test_a_parameter_goes_to_the_methods_that_have_it():
