@@ -24,7 +24,8 @@ _LOADING = ("revision", "dtype", "trust_remote_code", "backend", "runner", "cach
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 _DECODING = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", "num_beams")
 # lmms-eval gives this `until` to every task that sets none, and its own transformers model ignores it.
-_DEFAULT_STOP = "\n\n"
+_DEFAULT_STOPS = ["\n\n"]
+_DEFAULT_TOKENS = 4096  # as in that model
 
 
 class Contrafuse(lmms):  # type: ignore[misc]
@@ -49,6 +50,8 @@ class Contrafuse(lmms):  # type: ignore[misc]
         super().__init__()
         loading: dict[str, Any] = {"max_batch": int(max_batch_size)} if max_batch_size else {}
         loading |= {key: settings.pop(key) for key in _LOADING if key in settings}
+        if "revision" in loading:  # lmms-eval makes a number of whatever looks like one
+            loading["revision"] = str(loading["revision"])
         self._processor_kwargs = {
             key.removeprefix("processor."): literal(str(settings.pop(key)))
             for key in list(settings)
@@ -56,9 +59,9 @@ class Contrafuse(lmms):  # type: ignore[misc]
         }
         self._method = parse(method, [f"{key}={value}" for key, value in settings.items()])
         self._system, self._seed = system_prompt and self._resolve_system_prompt(system_prompt), seed
-        if device is None and torch.cuda.is_available():
+        if device in (None, "cuda") and torch.cuda.is_available():  # under a launcher, a GPU for each process
             device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-        self.engine = Engine.from_pretrained(pretrained, device=device, **loading)
+        self.engine = Engine.from_pretrained(str(pretrained), device=device, **loading)
         self.device = self.engine.model.device
 
     def generate_until(self, requests: Sequence[Instance]) -> list[GenerationResult]:
@@ -87,7 +90,13 @@ class Contrafuse(lmms):  # type: ignore[misc]
                         show(len(results))
         return [results[index] for index in range(len(requests))]
 
+    def clean(self) -> None:
+        """Called when all is answered, to make room for a judge. The base class drops only torch modules."""
+        del self.engine
+        super().clean()
+
     def loglikelihood(self, requests: Sequence[Instance]) -> NoReturn:
+        """lmms-eval itself refuses these tasks to a chat model. `choose` ranks, but gives no likelihood."""
         raise InputError("contrafuse runs tasks whose output_type is generate_until, not loglikelihood")
 
     def generate_until_multi_round(self, requests: Sequence[Instance]) -> NoReturn:
@@ -105,17 +114,17 @@ class Contrafuse(lmms):  # type: ignore[misc]
 
 
 def _options(asked: Mapping[str, Any]) -> dict[str, Any]:
-    """A task's generation_kwargs for the engine. As in lmms-eval's own models, the temperature decides."""
+    """A task's generation_kwargs for the engine. As in lmms-eval's own models, a temperature decides."""
     if stray := asked.keys() - {*_SAMPLING, *_DECODING, "do_sample", "until"}:
         warnings.warn(f"contrafuse ignores the generation_kwargs {', '.join(sorted(stray))}", stacklevel=2)
     samples = bool(asked.get("temperature", asked.get("do_sample")))
     names = (*_DECODING, *(_SAMPLING if samples else ()))
     given = {name: asked[name] for name in names if asked.get(name) is not None}
-    return {"max_new_tokens": 1024, "do_sample": samples, **given}
+    return {"max_new_tokens": _DEFAULT_TOKENS, "do_sample": samples, **given}
 
 
 def _until(text: str, stops: str | Sequence[str] | None) -> str:
-    for stop in [stops] if isinstance(stops, str) else stops or ():
-        if stop and stop != _DEFAULT_STOP:
-            text = text.partition(stop)[0]
-    return text
+    if not stops or stops == _DEFAULT_STOPS:
+        return text
+    starts = (text.find(stop) for stop in ([stops] if isinstance(stops, str) else stops) if stop)
+    return text[: min((at for at in starts if at >= 0), default=None)]

@@ -15,6 +15,8 @@ from contrafuse.errors import InputError
 from contrafuse.integrations.ray_session import connected
 
 _SHARD_ROWS = 128
+_RETRIES = 3
+"""Of a shard whose actor dies. Ray Data's default is no limit, so a shard that kills it would never end."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Actors:
             import pyarrow
 
             count, cpus, gpus = self._share([n["Resources"] for n in ray.nodes() if n["Alive"]])
-            # The object store spills to disk, so the driver never holds the whole input.
+            # The object store spills to disk, so the driver does not hold the tasks.
             blocks = [ray.put(pyarrow.table({"shard": [pickle.dumps(s)]})) for s in _shards(groups, count)]
             model = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
             answered = ray.data.from_arrow_refs(blocks).map_batches(
@@ -46,6 +48,7 @@ class Actors:
                 compute=ray.data.ActorPoolStrategy(size=min(count, len(blocks))),
                 num_cpus=cpus,
                 num_gpus=gpus,
+                max_task_retries=_RETRIES,
             )
             try:
                 for batch in answered.iter_batches(
@@ -55,6 +58,11 @@ class Actors:
                         if isinstance(outcome, InputError):
                             raise outcome
                         yield from outcome
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+                raise ChildProcessError(
+                    "Ray's actors keep dying, as they do when memory runs out; the saved rows are safe, so "
+                    "resume with a lower --max-batch or --actors, or without Ray to see the cause"
+                ) from error
             except ray.exceptions.RayError as error:
                 cause = str(error).strip().rpartition("\n")[2]
                 raise ChildProcessError(f"Ray gave up ({cause}); the same command resumes") from error

@@ -17,13 +17,17 @@ from contrafuse.errors import InputError
 @contextmanager
 def connected(address: str | None) -> Iterator[Any]:
     """The `ray` module, connected. A connection that the caller has already made is used, and left open."""
+    if address == "local":  # Ray's word for a new instance, which it would start without `_start`'s care
+        address = None
     # Ray reads this on import. With it, every socket is on the loopback interface.
     local = {} if address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with patch.dict(os.environ, local), ExitStack() as stack:
         try:
             import ray.data
         except ImportError as error:
-            raise InputError(f"cannot use Ray ({error}); pip install 'contrafuse[ray]'") from None
+            raise InputError(
+                f"cannot use Ray ({error}); run pip install '.[ray]' in contrafuse's source folder"
+            ) from None
         if not ray.is_initialized():
             home = None if address else stack.enter_context(TemporaryDirectory())
             stack.callback(ray.shutdown)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import zoo
@@ -12,6 +13,7 @@ from lmms_eval.models import get_model
 from request_files import questions, write_rows
 
 from contrafuse import TPCD, Engine, InputError
+from contrafuse.integrations.lmms_model import _options, _until
 
 TASK = """
 task: {name}
@@ -102,6 +104,40 @@ def generate(model):
 def test_until_cuts_the_answer(generate):
     (whole,) = generate([0])
     assert generate([0], until=[whole[3:5]]) == [whole[: whole.index(whole[3:5])]]
+
+
+@pytest.mark.parametrize(
+    ("stops", "kept"),
+    [
+        (["\n\n"], "A\n\nB. Q: C"),
+        (["Q:", "\n\n"], "A"),
+        (["Q:", ". Q"], "A\n\nB"),
+        ("Q:", "A\n\nB. "),
+        ([], "A\n\nB. Q: C"),
+    ],
+)
+def test_the_first_stop_counts_but_not_the_default_one(stops, kept):
+    assert _until("A\n\nB. Q: C", stops) == kept
+
+
+def test_defaults_are_those_of_lmms_evals_transformers_model():
+    assert _options({"until": ["\n\n"]}) == {"max_new_tokens": 4096, "do_sample": False}
+
+
+def test_clean_frees_the_model_for_a_judge(model):
+    plugin = get_model("contrafuse").create_from_arg_string(f"pretrained={model}")
+    weights = weakref.ref(plugin.engine.model)
+    plugin.clean()
+    assert weights() is None
+
+
+def test_a_revision_of_digits_stays_text(monkeypatch):
+    def load(name, revision, **_):
+        raise InputError(repr(revision))
+
+    monkeypatch.setattr(Engine, "from_pretrained", load)
+    with pytest.raises(InputError, match="'1234567'"):
+        get_model("contrafuse").create_from_arg_string("pretrained=any,revision=1234567")
 
 
 def test_samples_follow_the_document_and_repeats_differ(generate):

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 from request_files import answers, questions, write_rows
@@ -13,6 +15,7 @@ from request_files import answers, questions, write_rows
 from contrafuse import InputError
 from contrafuse.datasets.results import read_results
 from contrafuse.integrations.ray_data import Actors, _shards
+from contrafuse.integrations.ray_session import connected
 
 # Leaves a mark for each request in each process, which shows who answered.
 MARKING = """
@@ -24,6 +27,11 @@ class Marking(VCD):
         with pathlib.Path(__file__).with_name(f"{os.getpid()}.marks").open("a") as file:
             file.write(".")
         return super().plan(context)
+
+class Crashing(Marking):
+    def plan(self, context):
+        super().plan(context)
+        os._exit(1)
 """
 
 
@@ -76,6 +84,25 @@ def test_two_actors_give_the_answers_of_one_process_though_one_is_killed(start, 
     for row in list(read_results(output))[5:]:
         passes[row.fields["image"]] += row.result.get("vision_passes", 0)
     assert max(passes.values()) == 2
+
+
+def test_a_shard_that_kills_every_actor_ends_the_run(start, tmp_path):
+    process = start("ray.jsonl", "--ray", "--method", "marking:Crashing")
+    said = process.communicate(timeout=300)[1]
+    assert process.returncode == 2
+    assert said.splitlines()[-1].startswith("error: Ray's actors keep dying"), said
+    assert len(list(tmp_path.glob("*.marks"))) > 1, "it was never retried"
+
+
+def test_the_address_local_gets_the_private_instance(monkeypatch):
+    """With a stand-in for Ray, since a bare start asks cloud providers' addresses where it runs."""
+    ray, homes = MagicMock(), []
+    ray.is_initialized.return_value = False
+    ray.init.side_effect = lambda *_, **__: homes.extend(path.name for path in Path.home().iterdir())
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setitem(sys.modules, "ray.data", ray.data)
+    with connected("local"):
+        assert homes == ["ray_bootstrap_config.yaml"]
 
 
 def test_a_model_that_does_not_load_is_one_line(start, tmp_path):
