@@ -33,11 +33,14 @@ def command(tiny_checkpoint, tmp_path, monkeypatch, capsys):
     return run
 
 
-def wanted(engine_for, method, tokens):
-    return engine_for().chat(zoo.conversation(QUESTION, zoo.picture(0)), method, max_new_tokens=tokens)
+@pytest.fixture(scope="module")
+def wanted(tiny_checkpoint):
+    """From the same folder: in transformers 5.17, a processor that was saved can make other pixels."""
+    engine, messages = cf.Engine.from_pretrained(tiny_checkpoint), zoo.conversation(QUESTION, zoo.picture(0))
+    return lambda method, tokens: engine.chat(messages, method, max_new_tokens=tokens)
 
 
-def test_json_holds_the_reply_of_chat(command, engine_for):
+def test_json_holds_the_reply_of_chat(command, wanted):
     status, out, _ = command(
         "ask",
         "photo é.png",
@@ -50,7 +53,7 @@ def test_json_holds_the_reply_of_chat(command, engine_for):
         "9",
         "--json",
     )
-    reply, printed = wanted(engine_for, cf.TPCD(1.5), 9), json.loads(out)
+    reply, printed = wanted(cf.TPCD(1.5), 9), json.loads(out)
     assert (status, printed["text"], printed["token_ids"]) == (0, reply.text, reply.token_ids)
     assert (printed["method"]["alpha"], len(printed["steps"]), printed["stats"]["vision_passes"]) == (
         1.5,
@@ -59,11 +62,11 @@ def test_json_holds_the_reply_of_chat(command, engine_for):
     )
 
 
-def test_the_answer_is_followed_by_changes_and_timings(command, engine_for):
+def test_the_answer_is_followed_by_changes_and_timings(command, wanted):
     status, out, err = command(
         "ask", "photo é.png", QUESTION, "--set", "trigger_center=0", "--max-new-tokens", "12"
     )
-    reply = wanted(engine_for, cf.HTDC(trigger_center=0), 12)
+    reply = wanted(cf.HTDC(trigger_center=0), 12)
     assert (status, out.strip()) == (0, cli.console.printable(reply.text))
     changes, timings = err.splitlines()[-2:]
     count = sum(step.token_id != step.plain_token_id for step in reply.steps)
@@ -143,11 +146,11 @@ def test_a_fault_is_one_line(command, tmp_path, arguments, cause):
     )
 
 
-def test_calibrate(command, engine_for, tmp_path):
+def test_calibrate(command, wanted, tmp_path):
     (tmp_path / "requests.csv").write_text(f"image,prompt\nphoto é.png,{QUESTION}\n", encoding="utf-8")
     status, out, _ = command("calibrate", "requests.csv", "--rate", "0.2", "--max-new-tokens", "20")
     centre = float(out.removeprefix("--set trigger_center="))
-    reply = wanted(engine_for, cf.HTDC(trigger_center=centre, lambda_v=0, lambda_x=0), 20)
+    reply = wanted(cf.HTDC(trigger_center=centre, lambda_v=0, lambda_x=0), 20)
     assert (status, reply.stats.trigger_rate) == (0, 0.2)
     (tmp_path / "requests.csv").write_text("image,prompt\ngone.png,What?\n")
     assert "line 2: there is no image file" in command("calibrate", "requests.csv")[2]

@@ -7,6 +7,7 @@ import threading
 import time
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 import torch
@@ -133,6 +134,15 @@ def test_refusals_come_before_the_model_loads(run, rows, tmp_path, monkeypatch):
     ]:
         assert (status, said.count("\n")) == (2, 1)
         assert cause in said
+
+
+def test_the_docs_python_example_runs(model, rows, tmp_path, output, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "HuggingFaceTB").mkdir()
+    (tmp_path / "HuggingFaceTB/SmolVLM-256M-Instruct").symlink_to(model)
+    page = (Path(__file__).parents[2] / "docs/datasets.md").read_text(encoding="utf-8")
+    exec(page.partition("```python\n")[2].partition("```")[0], {})
+    assert [(row.fields, row.error) for row in read_results(output)] == [(row, None) for row in rows]
 
 
 def test_another_picture_under_the_same_name_is_refused(run, rows, tmp_path):
