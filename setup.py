@@ -22,13 +22,11 @@ KERNELS = {
     "csrc/project.cpp": ["-ffp-contract=fast"],
     "csrc/attend.cpp": ["-ffp-contract=fast"],
     "csrc/full_attention.cpp": ["-ffp-contract=fast"],
-    "csrc/lookup.cpp": [],
+    "csrc/activate.cpp": ["-ffp-contract=fast"],
     "csrc/step.cpp": ["-ffp-contract=off"],
 }
-X86_SETS = {
-    "avx512bf16": ["-mavx512bf16", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
-    "avx2": ["-mavx2", "-mfma"],
-}
+AVX512 = ["-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
+X86_SETS = {"avx512bf16": [*AVX512, "-mavx512bf16"], "avx512": AVX512, "avx2": ["-mavx2", "-mfma"]}
 FLAGS = ["-std=c++17", "-O2", "-fvisibility=hidden", "-fno-math-errno", "-fno-wrapv", "-fno-strict-aliasing"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 

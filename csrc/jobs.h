@@ -55,9 +55,9 @@ struct FullAttention {
   float scale;
 };
 
-// All bfloat16. The table has an entry for each bit pattern.
-struct Lookup {
-  Array x, table, out;
+struct Activation {
+  Array x, out;
+  float linear, cubic;
 };
 
 constexpr Size kRuleColumns = 17, kRecordColumns = 7;
@@ -85,11 +85,12 @@ void run_tasks(int threads, Size tasks, void (*body)(const void*, Size), const v
   void project(const Projection&, int threads);           \
   void attend(const Attend&, int threads);                \
   void full_attention(const FullAttention&, int threads); \
-  void lookup(const Lookup&, int threads);                \
+  void activate(const Activation&, int threads);          \
   void step(const Step&, int threads);                    \
   }
 
 CONTRAFUSE_DECLARE_KERNELS(avx512bf16)
+CONTRAFUSE_DECLARE_KERNELS(avx512)
 CONTRAFUSE_DECLARE_KERNELS(avx2)
 CONTRAFUSE_DECLARE_KERNELS(portable)
 

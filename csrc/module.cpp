@@ -16,18 +16,22 @@ struct Kernels {
   void (*project)(const Projection&, int);
   void (*attend)(const Attend&, int);
   void (*full_attention)(const FullAttention&, int);
-  void (*lookup)(const Lookup&, int);
+  void (*activate)(const Activation&, int);
   void (*step)(const Step&, int);
 };
 
 #define KERNELS(isa, condition)                                                             \
   {#isa, []() -> bool { return condition; }, isa::project, isa::attend, isa::full_attention, \
-   isa::lookup, isa::step}
+   isa::activate, isa::step}
 #define HAS __builtin_cpu_supports
+#define HAS_AVX512 (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
 
 const Kernels kKernels[] = {
 #ifdef CONTRAFUSE_HAS_avx512bf16
-    KERNELS(avx512bf16, HAS("avx512bf16") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")),
+    KERNELS(avx512bf16, HAS_AVX512 && HAS("avx512bf16")),
+#endif
+#ifdef CONTRAFUSE_HAS_avx512
+    KERNELS(avx512, HAS_AVX512),
 #endif
 #ifdef CONTRAFUSE_HAS_avx2
     KERNELS(avx2, HAS("avx2") && HAS("fma")),
@@ -133,14 +137,13 @@ Run bind_full_attention(const Kernels& kernels, PyObject* arguments, Arrays& arr
   return [kernel = kernels.full_attention, job](int threads) { kernel(job, threads); };
 }
 
-Run bind_lookup(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
-  PyObject *x, *table, *out;
-  parse(arguments, "OOO", &x, &table, &out);
-  const Lookup job{arrays.contiguous(x, 2), arrays.contiguous(table, 1), arrays.contiguous(out, 2)};
-  const Dtype dtype = Dtype::bfloat16;
-  REQUIRE(is(job.x, dtype, job.out.rows, job.out.columns) && is(job.out, dtype, job.x.rows, job.x.columns));
-  REQUIRE(is(job.table, dtype, 1, 1 << 16));
-  return [kernel = kernels.lookup, job](int threads) { kernel(job, threads); };
+Run bind_activate(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
+  PyObject *x, *out;
+  float linear, cubic;
+  parse(arguments, "OffO", &x, &linear, &cubic, &out);
+  const Activation job{arrays.contiguous(x, 2), arrays.contiguous(out, 2), linear, cubic};
+  REQUIRE(has_model_dtype(job.x) && is(job.out, job.x.dtype, job.x.rows, job.x.columns));
+  return [kernel = kernels.activate, job](int threads) { kernel(job, threads); };
 }
 
 Run bind_step(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
@@ -225,10 +228,10 @@ PyObject* bind(PyObject*, PyObject* arguments) {
     const auto binder = name == "project"          ? bind_project
                         : name == "attend"         ? bind_attend
                         : name == "full_attention" ? bind_full_attention
-                        : name == "lookup"         ? bind_lookup
+                        : name == "activate"       ? bind_activate
                         : name == "step"           ? bind_step
                                                    : nullptr;
-    if (!binder) fail("there is no op '%s'; give project, attend, full_attention, lookup or step", op);
+    if (!binder) fail("there is no op '%s'; give project, attend, full_attention, activate or step", op);
 
     auto bound = std::make_unique<Bound>();
     bound->run = binder(kernels_named(instruction_set), operands, bound->arrays);

@@ -54,8 +54,7 @@ class Slab {
       const Size n = width_ - i;
       Vec y = column(i, n);
       if (job_.finish == Finish::add) y += load(wide + i, n);
-      if (job_.finish == Finish::gate)
-        y = y / (1 + exp2(-max(splat(-128), y * kLog2E))) * column(width_ + i, n);
+      if (job_.finish == Finish::gate) y = times_sigmoid(y, y) * column(width_ + i, n);
       if (wide)
         store(wide + i, y, n);
       else

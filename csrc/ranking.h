@@ -8,7 +8,7 @@ namespace {
 
 // One bit for each lane in which a comparison held.
 ALWAYS_INLINE uint32_t lanes_of(Ints held) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BW__)
   return _mm512_movepi32_mask(__m512i(held));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(held));

@@ -12,7 +12,7 @@
 namespace contrafuse::ISA {
 namespace {
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BW__)
 #define EACH_LANE(f) \
   f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 constexpr int kLanes = 16;
@@ -39,7 +39,7 @@ constexpr Ints kLaneIds = {EACH_LANE(+)};
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 
 ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BW__)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
@@ -50,7 +50,7 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 
 // b if either is NaN.
 ALWAYS_INLINE Vec max(Vec a, Vec b) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BW__)
   return _mm512_maskz_max_ps(0xFFFF, a, b);
 #elif defined(__AVX2__)
   return _mm256_max_ps(a, b);
@@ -73,7 +73,7 @@ ALWAYS_INLINE Register read(const T* from, Size n) {
   if (n >= Size(sizeof x / sizeof(T))) {
     memcpy(&x, from, sizeof x);
   } else {
-#ifdef __AVX512BF16__
+#ifdef __AVX512BW__
     const uint32_t halves = (1u << n * sizeof(T) / 2) - 1;
     if constexpr (sizeof x == 64)
       x = Register(_mm512_maskz_loadu_epi16(halves, from));
@@ -102,7 +102,7 @@ ALWAYS_INLINE Vec load(const float* from, Size n = kLanes) { return read<Vec>(fr
 
 ALWAYS_INLINE Vec load(const bf16* from, Size n = kLanes) {
   const Halves x = read<Halves>(from, n);
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BW__)
   return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(x))) << 16);
 #elif defined(__AVX2__)
   // One byte shuffle after a broadcasting load, where widening and shifting would be two operations.
@@ -211,6 +211,9 @@ ALWAYS_INLINE Vec exp2(Vec x) {
   UNROLLED_FOR (int i = 1; i <= degree; ++i) power = fma(power, f, splat(terms[i]));
   return power * Vec(Bits(shifted) << 23);
 }
+
+// x · sigmoid(gate)
+ALWAYS_INLINE Vec times_sigmoid(Vec x, Vec gate) { return x / (1 + exp2(-max(splat(-128), gate * kLog2E))); }
 
 // to = x / sqrt(mean(x²) + eps) · weight, in float32. It may be x itself.
 template <class From, class Weight, class To>

@@ -9,7 +9,7 @@ from contrafuse.errors import InputError
 
 ShapeName = Literal["llava-1.5-7b", "qwen3-vl-8b", "qwen3-vl-2b", "tiny"]
 Interface = Literal["generate", "chat"]
-InstructionSet = Literal["avx512bf16", "avx2", "portable"]
+InstructionSet = Literal["avx512bf16", "avx512", "avx2", "portable"]
 
 METHODS = ("plain", "tpcd", "tpcd-gated", "htdc", "htdc-never", "htdc-riding", "vcd", "icd")
 TEXT_METHODS = ("plain", "tpcd", "tpcd-gated", "icd")

@@ -4,7 +4,7 @@ Tensors cross over as NumPy views. A view keeps its memory alive and makes torch
 launch needs no checks of its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch  # before `_cpu`, which then finds torch's OpenMP runtime loaded and shares its threads
@@ -17,11 +17,11 @@ from contrafuse.triton_kernels.checks import check_step
 from contrafuse.triton_kernels.rules import Lens, Rules
 
 DTYPES = (torch.float32, torch.bfloat16)
-"""Of the models that the decoder ops, `full_attention` and `linear` take."""
+"""Of the models that the decoder ops, `full_attention`, `linear` and `activate` take."""
 
 
 def instruction_sets() -> list[str]:
-    """Those of "avx512bf16", "avx2" and "portable" that this processor can run, best first."""
+    """Those of "avx512bf16", "avx512", "avx2" and "portable" that this processor can run, best first."""
     return _cpu.instruction_sets()
 
 
@@ -68,19 +68,15 @@ def linear(
     return out.view(*x.shape[:-1], -1)
 
 
-def tabulate(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """An elementwise function that reads its bfloat16 results from a table of its own, bit for bit."""
-    table = function(torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16))
-
-    def tabulated(x: Tensor) -> Tensor:
-        if x.dtype != torch.bfloat16 or not x.numel():
-            return function(x)
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
-        out = torch.empty_like(rows)
-        _cpu.bind("lookup", _choose(None), torch.get_num_threads, _views(rows, table, out))()
-        return out.view(x.shape)
-
-    return tabulated
+def activate(x: Tensor, linear: float, cubic: float, instruction_set: str | None = None) -> Tensor:
+    """x · sigmoid(linear · x + cubic · x³) without gradients, rounded once."""
+    _check_dtype("x", x)
+    out = x.new_empty(x.shape)
+    if x.numel():
+        rows = (-1, *x.shape[-1:]) if x.ndim else (1, 1)
+        operands = _views(x.contiguous().view(rows), linear, cubic, out.view(rows))
+        _cpu.bind("activate", _choose(instruction_set), torch.get_num_threads, operands)()
+    return out
 
 
 def _norm_project(isa: str, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:

@@ -1,20 +1,23 @@
-"""The vision tower on the native kernels, where they are faster than torch's."""
+"""The vision tower on the native kernels and oneDNN, where they are faster than torch's defaults."""
 
 import copy
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.activations import GELUActivation, GELUTanh, QuickGELUActivation
+from transformers.activations import GELUTanh, QuickGELUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from contrafuse.ops import native
 from contrafuse.runners.shell import shallow
 
 _NAME = "contrafuse_native"
-_ACTIVATIONS = (GELUActivation, GELUTanh, QuickGELUActivation)
+_TANH = 2 * math.sqrt(2 / math.pi)  # 1 + tanh(u) = 2 · sigmoid(2u)
+_ACTIVATIONS = {GELUTanh: (_TANH, 0.044715 * _TANH), QuickGELUActivation: (1.702, 0.0)}
 
 
 def accelerated(module: nn.Module) -> nn.Module:
@@ -23,10 +26,10 @@ def accelerated(module: nn.Module) -> nn.Module:
     twin: Any = shallow(module)
     for name, child in module.named_children():
         setattr(twin, name, accelerated(child))
-    if type(module) is nn.Linear and module.weight.dtype == torch.bfloat16 and _matmul_pays():
-        twin.forward = partial(native.linear, weight=module.weight, bias=module.bias)
+    if type(module) is nn.Linear and (linear := _better_linear(module.weight)):
+        twin.forward = partial(linear, weight=module.weight, bias=module.bias)
     if type(module) in _ACTIVATIONS:
-        twin.forward = native.tabulate(module.forward)
+        twin.forward = partial(_activate, module)
     if type(module).__name__.endswith("Embeddings"):
         twin.register_forward_hook(_token_major)
     config = getattr(module, "config", None)
@@ -42,9 +45,23 @@ def _token_major(module: nn.Module, inputs: Any, output: Any) -> Any:
     return output.contiguous() if isinstance(output, Tensor) else output
 
 
-def _matmul_pays() -> bool:
-    """Without instructions for bfloat16, torch's is several times slower. With them, it is a little ahead."""
-    return native.instruction_sets()[0] == "avx2"
+def _better_linear(weight: Tensor) -> Callable[..., Tensor] | None:
+    best = native.instruction_sets()[0]
+    if best == "portable" or type(weight.data) is not Tensor or not weight.is_contiguous():
+        return None
+    if weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return _onednn_linear
+    # Without instructions for bfloat16, torch's is several times slower. With them, it is a little ahead.
+    return native.linear if weight.dtype == torch.bfloat16 and best != "avx512bf16" else None
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In float32 torch would call MKL, which is a tenth slower on AMD processors."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def _activate(module: Any, x: Tensor) -> Tensor:
+    return native.activate(x, *_ACTIVATIONS[type(module)]) if x.dtype in native.DTYPES else module.forward(x)
 
 
 def _attention(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 
-@pytest.fixture(params=["torch", "avx512bf16", "avx2", "portable", "triton"])
+@pytest.fixture(params=["torch", "avx512bf16", "avx512", "avx2", "portable", "triton"])
 def backend(request):
     """Every implementation of the ops; the native one once for each instruction set."""
     if request.param == "torch":

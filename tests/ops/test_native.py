@@ -56,7 +56,7 @@ def threads(request, monkeypatch):
 
 def test_instruction_sets_come_best_first_and_end_with_the_portable_one():
     sets = native.instruction_sets()
-    assert sets == [name for name in ("avx512bf16", "avx2", "portable") if name in sets]
+    assert sets == [name for name in ("avx512bf16", "avx512", "avx2", "portable") if name in sets]
     assert sets[-1] == "portable"
     with pytest.raises(ValueError, match=r"cannot run 'amx'; choose from .*portable"):
         native.backend("amx")
@@ -201,6 +201,7 @@ def test_the_module_checks_its_own_operands(isa, monkeypatch):
     backend.norm_gate(make.noise(2, 8), make.norm(8), linear, linear, make.unset(2, 6))
     backend.project_add(make.noise(2, 8), linear, make.noise(2, 6))
     native.full_attention(*make.noise(3, 2, 2, 5, 4), 1.0, isa)
+    native.activate(make.noise(3, 5), 1.0, 0.1, isa)
     step = CASES["invalid_logits"]()
     outputs = make.unset(len(step.rows), step.main.shape[1]), make.unset(len(step.rows), 7)
     backend.step(step.main, step.others, Rules(step.rows, "cpu"), step.lens, *outputs)

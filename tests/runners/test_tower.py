@@ -37,14 +37,25 @@ def test_bfloat16_on_avx2_takes_the_native_matmul(monkeypatch):
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("name", ["gelu", "gelu_pytorch_tanh", "quick_gelu"])
-def test_a_tabulated_activation_is_the_activation(name):
-    activation = ACT2FN[name]
-    x = (4 * torch.randn(3, 701, 65, generator=torch.Generator().manual_seed(0))).bfloat16().transpose(0, 1)
-    x[0, 0, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
-    twin = accelerated(activation)
-    assert "forward" in vars(twin)
-    for values in (x, x.float().contiguous()):
-        torch.testing.assert_close(
-            twin(values), activation(values.contiguous()), atol=0, rtol=0, equal_nan=True
-        )
+@pytest.mark.parametrize("bias", [False, True])
+@torch.inference_mode()
+def test_a_float32_linear_takes_any_strides(bias):
+    layer = torch.nn.Linear(40, 24, bias=bias)
+    x = torch.randn(2, 40, 9, generator=torch.Generator().manual_seed(0)).mT
+    for values in (x, x[0], x[0, 0], x[None], x[:, :0]):
+        torch.testing.assert_close(accelerated(layer)(values), layer(values))
+
+
+@pytest.mark.parametrize("isa", native.instruction_sets())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["gelu_pytorch_tanh", "quick_gelu"])
+def test_a_native_activation_is_the_activation(monkeypatch, name, dtype, isa):
+    monkeypatch.setattr(native, "instruction_sets", lambda: [isa])
+    activation, calls = ACT2FN[name], counted(monkeypatch, "activate")
+    x = (4 * torch.randn(3, 701, 65, generator=torch.Generator().manual_seed(0))).to(dtype).transpose(0, 1)
+    x[0, 0, :3] = torch.tensor([torch.nan, 1e30, -1e30])
+    for values in (x, x[0, 0, 7], x[:0]):
+        expected = activation(values.double()).to(dtype)
+        torch.testing.assert_close(accelerated(activation)(values), expected, equal_nan=True)
+    assert len(calls) == 3
+    assert not accelerated(activation)(torch.tensor([torch.inf, -torch.inf], dtype=dtype)).isfinite().any()
