@@ -45,7 +45,9 @@ class HTDC(Method):
 
     @property
     def threshold(self) -> float:
-        """The hesitation above which a step triggers, for a `min_weight` between 0 and 1."""
+        """The hesitation above which a step triggers."""
+        if self.min_weight in (0, 1):
+            return math.inf if self.min_weight else -math.inf
         return self.trigger_center + self.trigger_temperature * math.log(
             self.min_weight / (1 - self.min_weight)
         )
@@ -73,7 +75,7 @@ class HTDC(Method):
     def _watched(self, depth: int) -> tuple[int, ...]:
         if depth < 3:
             raise InputError(f"htdc needs a model with at least 3 decoder layers; this one has {depth}")
-        if not isinstance(self.layers, tuple | list):
+        if not isinstance(self.layers, tuple):
             return tuple(range(depth))[-self.layers - 1 :]
         watched = tuple(layer % depth for layer in self.layers if -depth <= layer < depth)
         if len(watched) < max(3, len(self.layers)) or list(watched) != sorted(set(watched)):

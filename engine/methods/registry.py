@@ -86,7 +86,7 @@ def literal(text: str) -> Any:
     for read in (json.loads, float):
         try:
             value = read(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
         return text if isinstance(value, str) else tuple(value) if isinstance(value, list) else value
     return text

@@ -1,7 +1,10 @@
 import json
 from dataclasses import dataclass
+from typing import Annotated
 
+import numpy as np
 import pytest
+import torch
 
 import contrafuse as cf
 from contrafuse.methods.htdc import answer_format
@@ -10,7 +13,7 @@ from contrafuse.methods.registry import METHODS, describe, parse
 
 @dataclass(frozen=True)
 class Mirror(cf.Method):
-    alpha: float = 1.0
+    alpha: Annotated[float, "a note that is no range"] = 1.0
 
     def plan(self, context):
         return cf.Plan(
@@ -71,6 +74,9 @@ def test_settings_from_text():
         ("vcd", "beta=1.5", "from 0 to 1"),
         ("vcd", "noise_step=1000", "from 0 to 999"),
         ("vcd", "noise_step=1.5", "an integer"),
+        pytest.param("vcd", "noise_seed=1" + "0" * 400, "an integer from 0", id="huge"),
+        pytest.param("vcd", "alpha=" + "[" * 10**5, "a finite number", id="nested"),
+        ("htdc", "layers=1,2,3", "a list in brackets"),
         ("htdc", "trigger_temperature=0", "above 0"),
         ("htdc", "trigger=never", "one of 'hesitation'"),
         ("htdc", "alpha=1", "htdc has no parameter 'alpha'; it has lambda_v"),
@@ -82,6 +88,20 @@ def test_settings_from_text():
 def test_bad_settings_name_their_cause(name, setting, cause):
     with pytest.raises(cf.InputError, match=cause):
         parse(name, [setting])
+
+
+def test_numpy_numbers_and_lists_act_as_the_builtin_values():
+    swept = cf.HTDC(lambda_v=np.float32(0.5), noise_seed=np.int64(4), layers=list(np.arange(3)))
+    typed = cf.HTDC(lambda_v=0.5, noise_seed=4, layers=(0, 1, 2))
+    assert len({swept, typed}) == 1
+    assert describe(swept) == describe(typed)
+    noised = (method.plan(cf.Context(3)).variants[1].pixels(torch.zeros(3)) for method in (swept, typed))
+    assert torch.equal(*noised)
+
+
+def test_htdcs_threshold_is_where_the_weight_reaches_its_minimum():
+    thresholds = [cf.HTDC(min_weight=least).threshold for least in (0, 0.5, 1 / (1 + np.exp(-1)), 1)]
+    assert thresholds == pytest.approx([-np.inf, 1.1, 1.2, np.inf])
 
 
 def test_every_method_describes_itself_in_json():
