@@ -9,6 +9,8 @@ _SMALL = (
 )
 _VALUES = {word: value for value, word in enumerate(_SMALL.split(), 1)}
 _VALUES |= {"thirty": 30, "forty": 40, "fifty": 50, "quarter": 15, "half": 30, "oh": 0}
+_NAMED = {"noon": "pm", "midday": "pm", "midnight": "am"}
+_VALUES |= dict.fromkeys(_NAMED, 12)
 
 _UNIT = "|".join(_SMALL.split()[:9])
 _HOUR_WORD = "|".join(_SMALL.split()[:12])
@@ -19,10 +21,10 @@ _FORMS = (
     r"(?P<h2>\d\d?)\.(?P<m2>\d\d)(?= ?[ap]m\b)",
     # "1 to 12" is a range, so digits need "minutes" or "past".
     rf"(?P<m3>quarter|half|five|{_TWO_DIGITS}|\d\d?(?= min| past))(?: minutes?)? "
-    rf"(?:past|after|(?P<to>to|till|before)) (?P<h3>{_HOUR})(?: o'?clock)?",
+    rf"(?:past|after|(?P<to>to|till|before)) (?P<h3>{_HOUR}|{'|'.join(_NAMED)})(?: o'?clock)?",
     rf"(?P<h4>{_HOUR_WORD})[ -](?P<m4>oh[ -](?:{_UNIT})|{_TWO_DIGITS})",
     rf"(?P<h5>{_HOUR})(?: ?o'? ?clock(?! (?:position|mark))|(?= ?[ap]m\b))",
-    r"(?:12 |twelve )?(?P<named>noon|midday|midnight)",
+    rf"(?:12 |twelve )?(?P<h6>{'|'.join(_NAMED)})",
 )
 _TIME = re.compile(
     rf"(?<![\w:.])(?:{'|'.join(_FORMS)})(?: ?(?P<half>[ap]m| in the (?:morning|afternoon|evening)))?(?!\w)",
@@ -40,12 +42,14 @@ def clock_times(text: str) -> Iterator[tuple[str, int, int]]:
 
 
 def _spelled(parts: dict[str, str]) -> str:
-    if "named" in parts:
-        return "12:00 am" if parts["named"] == "midnight" else "12:00 pm"
     numbers = {name[0]: _number(part) for name, part in parts.items() if name[-1].isdigit()}
     hour, minute, half = numbers["h"], numbers.get("m", 0), parts.get("half")
+    named = next((_NAMED[part] for part in parts.values() if part in _NAMED), None)
     if "to" in parts:
-        hour, minute = hour - 1 or 12, 60 - minute
+        hours, minute = divmod(-minute, 60)
+        hour = (hour + hours) % 12 or 12 if hour <= 12 else hour + hours
+        named = named and ("am" if named == "pm" else "pm")
+    half = named or half
     if half:
         half = "am" if half.endswith(("am", "morning")) else "pm"
     if hour == 0 or 12 < hour < 24:

@@ -89,7 +89,8 @@ def _tidy(text: str) -> str:
     return text.strip()
 
 
-_SENTENCE_END = re.compile(r"[.!?]+(?:\s+|$)|\n")
+# A model can fill its whole budget with dots or apostrophes, so no pattern scans them again from each one.
+_SENTENCE_END = re.compile(r"(?<![.!?])[.!?]++(?:\s+|$)|\n")
 _TURN = _words(r"but|however|though|although|yet|still")
 _CLAUSE_END = re.compile(
     rf"{_SENTENCE_END.pattern}|;|—| - |{_TURN.pattern}|\b(?:because|so)\b|(?<=^no),"
@@ -97,7 +98,7 @@ _CLAUSE_END = re.compile(
     r"|probably|maybe|perhaps|shows|reads|says)\b)",
     re.IGNORECASE,
 )
-_QUOTED = re.compile(r"\"([^\"]+)\"|(?<!\w)'([^\n]+?)'(?!\w)")
+_QUOTED = re.compile(r"\"([^\"]+)\"|(?<!\w)'([^\n]{1,200}?)'(?!\w)")
 
 
 def _clauses(text: str) -> Iterator[str]:

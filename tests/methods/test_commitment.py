@@ -187,6 +187,20 @@ def test_commitment(task, answer, value):
     assert commitment(answer, task) == value
 
 
+@pytest.mark.parametrize(
+    ("words", "time"),
+    [
+        ("half past noon", "12:30 pm"),
+        ("ten to noon", "11:50 am"),
+        ("a quarter to midnight", "11:45 pm"),
+        ("75 minutes to 3", "1:45"),
+        ("ten to 15", "2:50 pm"),
+    ],
+)
+def test_a_time_counted_from_another(words, time):
+    assert commitment(f"It is {words}.", "time") == time
+
+
 QUERIES = {
     "time": [
         "What time is it?",
