@@ -44,12 +44,26 @@ class Record:
         value = self.row.get(*names)
         if value is None and default is not None:
             return default
+        if type(value) is int:  # a spreadsheet's export drops the quotes around a name such as 4021
+            return str(value)
         if not isinstance(value, str) or not value.strip():
-            found = (
-                f"it has {', '.join(map(repr, self.row.fields))[:200]}" if value is None else f"not {value!r}"
-            )
-            raise InputError(f"{self.where}: the row needs a text for {names[0]!r}; {found}")
+            raise self._lacks("a text", names, value)
         return value.strip()
+
+    def number(self, name: str) -> float:
+        """An id, which an export may write as 7, as 7.0 or as text."""
+        value = self.row.get(name)
+        try:
+            return float(value)
+        except (TypeError, ValueError, OverflowError):
+            raise self._lacks("a number", [name], value) from None
+
+    def _lacks(self, what: str, names: Sequence[str], value: object) -> InputError:
+        found = f"not {value!r:.200}"
+        if value is None:
+            present = any(key.strip().lower() in names for key in self.row.fields)
+            found = "it is empty" if present else f"it has {', '.join(map(repr, self.row.fields))[:200]}"
+        return InputError(f"{self.where}: the row needs {what} for {' or '.join(map(repr, names))}; {found}")
 
 
 def records(path: Path) -> Iterator[Record]:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from contrafuse.bench.quality.cases import Case, read_json, records
+from contrafuse.bench.quality.cases import Case, Record, read_json, records
 from contrafuse.bench.quality.intervals import each, tally
 from contrafuse.bench.quality.report import Measures, Table, effort
 from contrafuse.bench.quality.saved import Answers, Run
 from contrafuse.bench.quality.vocabulary import Vocabulary
+from contrafuse.datasets.rows import Row
 from contrafuse.errors import InputError
 
 
@@ -38,29 +39,42 @@ def read_objects(path: Path, images: Path, vocabulary: Vocabulary) -> list[Scene
 
 def read_coco(instances: Path, captions: Path, images: Path, vocabulary: Vocabulary) -> list[Scene]:
     """The images of COCO's instances file. Truth is their labels, and what their reference captions name."""
-    path = instances
-    # Ids are compared as numbers, since an export may write 7 as 7.0 or as text in one file alone.
-    try:
-        labelled = read_json(path)
-        files = {float(image["id"]): image["file_name"] for image in labelled["images"]}
-        classes = {float(c["id"]): _class(c["name"], vocabulary, str(path)) for c in labelled["categories"]}
-        objects: dict[float, set[str]] = {image: set() for image in files}
-        for label in labelled["annotations"]:
-            objects[float(label["image_id"])].add(classes[float(label["category_id"])])
-        path = captions
-        for caption in read_json(path)["annotations"]:
-            objects.get(float(caption["image_id"]), set()).update(vocabulary.mentions(caption["caption"]))
-    except InputError:
-        raise
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        kind = "instances" if path is instances else "captions"
-        raise InputError(f"{path} is not a COCO {kind} file ({type(error).__name__}: {error})") from None
-    if not files:
-        raise InputError(f"{instances} lists no images")
+    listed, categories, labels = _coco_lists(instances, "instances", "images", "categories", "annotations")
+    images_by_id = {image.number("id"): image for image in listed}
+    classes = {c.number("id"): _class(c.text("name"), vocabulary, c.where) for c in categories}
+    objects: dict[float, set[str]] = {image: set() for image in images_by_id}
+    for label in labels:
+        image, category = label.number("image_id"), label.number("category_id")
+        if image not in objects or category not in classes:
+            raise InputError(f"{label.where}: its image_id or category_id is not among those the file lists")
+        objects[image].add(classes[category])
+
+    (references,) = _coco_lists(captions, "captions", "annotations")
+    ours = [(image, caption) for caption in references if (image := caption.number("image_id")) in objects]
+    if not ours:
+        raise InputError(f"{captions} describes no image of {instances}; give the captions of the same split")
+    for image, caption in ours:
+        text = caption.row.fields.get("caption")  # a blank one is no fault, and names nothing
+        objects[image].update(vocabulary.mentions(text if isinstance(text, str) else caption.text("caption")))
     return [
-        Scene(name, "", images / name, f"{instances}, image {image:.0f}", frozenset(objects[image]))
-        for image, name in files.items()
+        Scene(name := row.text("file_name"), "", images / name, row.where, frozenset(objects[image]))
+        for image, row in images_by_id.items()
     ]
+
+
+def _coco_lists(path: Path, kind: str, *names: str) -> Iterator[Iterator[Record]]:
+    """The files are one long line, so an entry's place is its number."""
+    content = read_json(path)
+
+    def entries(name: str) -> Iterator[Record]:
+        for number, entry in enumerate(content[name], 1):
+            fields = entry if isinstance(entry, dict) else {}
+            yield Record(Row(number, fields), f"{path}, entry {number} of {name!r}")
+
+    for name in names:
+        if not isinstance(content, dict) or not isinstance(content.get(name), list):
+            raise InputError(f"{path} is not a COCO {kind} file, as it has no list of {name!r}")
+    return map(entries, names)
 
 
 def _class(name: str, vocabulary: Vocabulary, where: str) -> str:

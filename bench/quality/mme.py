@@ -28,7 +28,9 @@ class TaskQuestion(Question):
 
 def read(paths: Sequence[Path], images: Path) -> list[TaskQuestion]:
     """Task files, or folders of them. A file's name is its task."""
-    files = [file for path in paths for file in (sorted(path.glob("*.txt")) if path.is_dir() else [path])]
+    files = [
+        file for path in paths for file in (sorted(path.glob("*.[tT][xX][tT]")) if path.is_dir() else [path])
+    ]
     if twice := [task for task, count in Counter(file.stem for file in files).items() if count > 1]:
         raise InputError(f"two files hold the task {twice[0]!r}; give each task once")
     if not files:

@@ -43,7 +43,7 @@ class Prompts:
     def read(cls, path: Path) -> Self:
         """Tones 1 and 5, from JSON or from the benchmark's prompt_policy.py, which is parsed, never run."""
         try:
-            content = _constants(path) if path.suffix == ".py" else read_json(path)
+            content = _constants(path) if path.suffix.lower() == ".py" else read_json(path)
             tones = {
                 group: {str(k): v.strip() for k, v in content["prompts"][group].items()} for group in _OURS
             }

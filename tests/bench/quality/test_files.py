@@ -69,7 +69,8 @@ def test_an_untidy_file_reads_as_the_clean_one(kind, tmp_path):
     [
         ("pope", '"no"}', '"no"', "line 2: not valid JSON"),
         ("pope", '"no"', '"maybe"', "line 2: the label must be yes or no"),
-        ("pope", '"b.png"', "7", "line 2: the row needs a text for 'image'"),
+        ("pope", '"b.png"', "[]", "line 2: the row needs a text for 'image'; not"),
+        ("pope", "A hat?", "", "line 2: .* 'text' or 'question'; it is empty"),
         ("pope array", '"text": "A hat?",', "", "line 7: the row needs a text for 'text'"),
         ("mme", "?\tno", "? no", "line 2: expected an image"),
         ("mme", "a.png\tA hat", "b.png\tA hat", "line 1: MME asks two questions"),
@@ -102,7 +103,7 @@ def test_an_empty_file_is_refused(kind, tmp_path):
 
 
 def test_mme_cells_may_be_quoted(tmp_path):
-    (tmp_path / "ocr.txt").write_text('"a.png"\t"Is it ""Up""?"\t"Yes"\na.png\t"Up" or "Us"\tNo\n')
+    (tmp_path / "ocr.TXT").write_text('"a.png"\t"Is it ""Up""?"\t"Yes"\na.png\t"Up" or "Us"\tNo\n')
     assert [question.question for question in mme.read([tmp_path], tmp_path)] == [
         'Is it "Up"?',
         '"Up" or "Us"',
@@ -132,6 +133,7 @@ def test_coco_truth_unites_labels_and_captions(tmp_path):
         "annotations": [{"image_id": 1, "category_id": 9}],
     }
     captions = {"annotations": [{"image_id": at, "caption": "Two puppies."} for at in ("1", 3)]}
+    captions["annotations"].append({"image_id": 1.0, "caption": " "})
     paths = tmp_path / "instances.json", tmp_path / "captions.json"
     for path, content in zip(paths, (instances, captions), strict=True):
         path.write_text(json.dumps(content))
@@ -141,10 +143,26 @@ def test_coco_truth_unites_labels_and_captions(tmp_path):
     ]
     with pytest.raises(InputError, match=r"captions\.json is not a COCO instances file"):
         chair.read_coco(*paths[::-1], tmp_path, VOCABULARY)
+    for at, old, new, message in [
+        (1, "1", "4", "describes no image of .*instances"),
+        (1, '"Two puppies."', "null", "entry 1 of 'annotations': .* 'caption'; it is empty"),
+        (0, '"category_id": 9', '"category_id": 8', "entry 1 of 'annotations': its image_id or category_id"),
+        (0, '"id": 2', '"id": "b"', "entry 2 of 'images': the row needs a number for 'id'"),
+    ]:
+        clean = paths[at].read_text()
+        paths[at].write_text(clean.replace(old, new))
+        with pytest.raises(InputError, match=message):
+            chair.read_coco(*paths, tmp_path, VOCABULARY)
+        paths[at].write_text(clean)
+
+
+def test_a_target_may_be_a_bare_number(tmp_path):
+    (tmp_path / "own.jsonl").write_text(json_lines([{"image": "a.png", "task": "text", "target": 4021}]))
+    assert items.read_positives(tmp_path / "own.jsonl", Prompts.ours())[0].target == "4021"
 
 
 def test_tone_matters_items(tmp_path):
-    policy = tmp_path / "prompt_policy.py"
+    policy = tmp_path / "prompt_policy.PY"
     names = {"text": "LEGACY_TEXT_PROMPTS", "time": "LEGACY_TIME_PROMPTS", "object": "OBJECT_PROMPTS_PRESENT"}
     policy.write_text("raise SystemExit\n" + "".join(f"{names[group]} = {TONES[group]}\n" for group in names))
     (tmp_path / "items.json").write_text(json.dumps({"items": ITEMS}))
