@@ -12,7 +12,7 @@ $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*)
 demo: $(VENV)/.installed
 	mkdir -p build
 	$(BIN)/python -P -m contrafuse.demo build/scene.png
-	$(BIN)/contrafuse ask build/scene.png "Describe this image." --method htdc \
+	$(BIN)/contrafuse ask build/scene.png "Describe this image briefly." --method htdc \
 		--processor do_image_splitting=false
 
 test: $(VENV)/.installed
