@@ -1,5 +1,6 @@
 """Capturing CUDA graphs cheaply. Needs torch only."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -34,9 +35,22 @@ def capture(work: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGrap
     """Records `work` within `on_side_stream`, where it must have run before."""
     # `torch.cuda.graph` would also wait for the device and empty the allocator's cache.
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-    try:
-        work()
-    finally:
-        graph.capture_end()
+    with _collector_paused():
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
     return graph
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A collection could destroy an older graph, which CUDA forbids during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

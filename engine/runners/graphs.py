@@ -14,7 +14,8 @@ class Graphs:
         self._graphs: LRU[tuple[torch.cuda.CUDAGraph, object]] = LRU(256)
         self._device = device
         # Nothing that a pass allocates outlives it, so all graphs can share memory in any order.
-        self._pool = torch.cuda.graph_pool_handle()
+        # The pool comes from a kept graph, as torch refuses one whose graphs are all gone.
+        self._pool: object = None
 
     def run(self, key: Hashable, work: Callable[[], None]) -> None:
         """Does the work, which must be the same for equal keys. The first time, it is also captured."""
@@ -25,6 +26,7 @@ class Graphs:
         with on_side_stream(self._device):
             work()
             graph = capture(work, self._pool)
+        self._pool = graph.pool()
         self._graphs.put(key, (graph, work))  # `work` keeps the captured buffers alive
 
 
