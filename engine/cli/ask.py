@@ -38,11 +38,11 @@ def ask(
 ) -> None:
     """Answer a question about an image, and mark the tokens that the method changed."""
     with busy("Reading the image"):
-        from contrafuse.prompts.images import load_image
+        from contrafuse.prompts.images import load_images
         from contrafuse.prompts.messages import normalize
 
         _, named = normalize(flags.conversation(images, prompt, answer.system), str)  # refuses too many
-        messages = flags.conversation([load_image(image) for image in named], prompt, answer.system)
+        messages = flags.conversation(list(load_images(named)), prompt, answer.system)
         from contrafuse.methods.registry import describe
 
         resolved, processor_kwargs = answer.resolve(), flags.keywords(source.processor)

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from collections.abc import Iterable, Iterator
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
@@ -15,6 +16,7 @@ from torchvision.transforms.functional import to_pil_image
 from contrafuse.errors import InputError
 
 MAX_PIXELS = 2 * 89_478_485  # where Pillow itself refuses a file
+MAX_REQUEST_PIXELS = 2**30
 MAX_DOWNLOAD = 256 * 2**20
 
 ImageSource = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
@@ -39,6 +41,19 @@ def load_image(source: ImageSource) -> Image.Image:
         raise InputError(f"cannot read {name}: {str(error).partition(',')[0]}; scale it down") from None
     except (OSError, ValueError, TypeError, SyntaxError, HTTPException) as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def load_images(sources: Iterable[ImageSource]) -> Iterator[Image.Image]:
+    """Those of one request, each when it is asked for."""
+    pixels = 0
+    for count, image in enumerate(map(load_image, sources), 1):
+        pixels += image.width * image.height
+        if pixels > MAX_REQUEST_PIXELS:
+            raise InputError(
+                f"the first {count} images have {pixels:,} pixels, and the limit for a request is "
+                f"{MAX_REQUEST_PIXELS:,}; use fewer or smaller images"
+            )
+        yield image
 
 
 def is_url(source: object) -> bool:

@@ -16,7 +16,7 @@ from contrafuse.errors import InputError
 from contrafuse.lru import LRU
 from contrafuse.prompts.batch import split
 from contrafuse.prompts.codec import ESCAPE, Codec
-from contrafuse.prompts.images import is_url, load_image
+from contrafuse.prompts.images import is_url, load_image, load_images
 from contrafuse.prompts.messages import Message, normalize
 from contrafuse.prompts.parser import Parser
 from contrafuse.prompts.prompt import Prompt
@@ -54,7 +54,8 @@ class Reader:
     def load(self, messages: object, options: Mapping[str, Any]) -> tuple[list[Message], list[Image]]:
         normal, sources = normalize(messages, self.codec.escape)
         images: list[Image] = []
-        for source in sources:
+        for image in load_images(sources):
+            images.append(image)
             if len(images) in _TRIAL_IMAGES and len(sources) >= 2 * len(images):
                 tokens = len(self._process(self._placeholder * len(images), images, options).ids)
                 if tokens > self._context:
@@ -62,7 +63,6 @@ class Reader:
                         f"the first {len(images)} of the {len(sources)} images take {tokens:,} tokens, but "
                         f"the model's context holds {self._context:,}; use fewer or smaller images"
                     )
-            images.append(load_image(source))
         return normal, images
 
     def read(

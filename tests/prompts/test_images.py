@@ -15,7 +15,7 @@ import zoo
 from PIL import Image
 
 import contrafuse as cf
-from contrafuse.prompts.images import load_image
+from contrafuse.prompts.images import load_image, load_images
 
 SHOWN = np.zeros((16, 32, 3), np.uint8)
 SHOWN[:, :16], SHOWN[:8, 16:], SHOWN[8:, 16:] = (200, 40, 40), (40, 40, 200), (255, 255, 255)
@@ -160,3 +160,12 @@ def test_many_images_that_fit_pass_the_trial_of_their_start(engine_for, family):
     engine, messages = engine_for(family), zoo.conversation("What?", *[zoo.picture(0, (28, 28))] * 16)
     (branch,) = engine.branches(messages, "plain").values()
     assert branch.inputs["input_ids"].shape[1] > 16
+
+
+def test_a_request_has_a_limit_on_all_its_pixels(monkeypatch):
+    monkeypatch.setattr("contrafuse.prompts.images.MAX_REQUEST_PIXELS", 2 * 16 * 32)
+    assert len(list(load_images([SHOWN] * 2))) == 2
+    with pytest.raises(
+        cf.InputError, match=r"the first 3 images have 1,536 pixels.*limit for a request is 1,024"
+    ):
+        list(load_images([SHOWN] * 3 + ["never read.png"]))
