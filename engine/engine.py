@@ -27,11 +27,12 @@ from contrafuse.runtime.job import Job
 from contrafuse.runtime.options import Options, ending
 from contrafuse.runtime.outputs import assemble
 from contrafuse.runtime.reply import Choice, Reply
-from contrafuse.runtime.serving import serve
+from contrafuse.runtime.serving import finish, ordered, serve
 
 Messages = Sequence[Mapping[str, Any]]
 Methods = MethodLike | Sequence[MethodLike]
 Keywords = Mapping[str, Any] | None
+Results = Generator[tuple[int, Reply | Choice | Exception], None, None]
 
 # Processed pixels stay on the host, whatever the model's device.
 _PIXEL_BYTES = 1 << 28
@@ -133,7 +134,7 @@ class Engine:
             if unused := built and set(built) - {v.name for m in methods for v in _variants(m, assembly)}:
                 raise InputError(f"branch_inputs names {sorted(unused)}, which the method has no branch for")
             ids, jobs = call.jobs(sources, methods, seed, began)
-            _finish(assembly, jobs)
+            finish(assembly.loop, jobs)
         return assemble(ids, jobs, call.options)
 
     @overload
@@ -173,18 +174,23 @@ class Engine:
             messages, method, partial(Task, candidates=candidates, aggregate=aggregate), options
         )
 
-    def stream(
+    def stream(self, tasks: Iterable[Task], **options: Any) -> Results:
+        """Each task's index and result, as it finishes. One that fails gives its error, and the rest go on.
+
+        Tasks are read a few ahead of the model. The options are `processor_kwargs`, `chat_template_kwargs`
+        and the generation options of `generate`.
+        """
+        with ending(options.get("streamer")):
+            yield from self._stream(tasks, **options)
+
+    def _stream(
         self,
         tasks: Iterable[Task],
         *,
         processor_kwargs: Keywords = None,
         chat_template_kwargs: Keywords = None,
         **options: Any,
-    ) -> Generator[tuple[int, Reply | Choice | Exception], None, None]:
-        """Each task's index and result, as it finishes. One that fails gives its error, and the rest go on.
-
-        Tasks are read a few ahead of the model. The other options are the generation options of `generate`.
-        """
+    ) -> Results:
         assembly = self._assembly()
         call, reader = self._call(assembly, options), self._reader
         lone = isinstance(tasks, Sequence) and len(tasks) == 1
@@ -224,7 +230,7 @@ class Engine:
         htdc = analysis.require_hesitation(resolve(method))
         observer = analysis.observer(htdc)
         tasks = (replace(one if isinstance(one, Task) else Task(one), method=observer) for one in requests)
-        return analysis.calibration(htdc, _ordered(self.stream(tasks, **options)), rate)
+        return analysis.calibration(htdc, ordered(self.stream(tasks, **options)), rate)
 
     def lens(
         self,
@@ -238,7 +244,7 @@ class Engine:
         job = analysis.Looking(
             Chat(self._reader, messages, **keywords).given, token_ids, htdc, assembly.limits
         )
-        _finish(assembly, [job])
+        finish(assembly.loop, [job])
         return job.result()
 
     def branches(
@@ -259,7 +265,7 @@ class Engine:
         for conversation in conversations:
             self._reader.check(conversation)
         tasks = [task(*pair) for pair in zip(conversations, _each(method, len(conversations)), strict=True)]
-        results = _ordered(self.stream(tasks, **options))
+        results = ordered(self._stream(tasks, **options))
         return results if _is_list(messages) else results[0]
 
     def _assembly(self) -> Assembly:
@@ -305,20 +311,3 @@ def _each(method: Methods, rows: int) -> list[AnyMethod]:
 def _variants(method: AnyMethod, assembly: Assembly) -> list[Variant]:
     methods = [method] if isinstance(method, Method) else method.streams().values()
     return [variant for one in methods for variant in one.plan(Context(assembly.limits.depth)).variants]
-
-
-def _ordered(results: Generator[tuple[int, Any], None, None]) -> list[Any]:
-    """Raises the first error, which cancels the rest."""
-    found = {}
-    with closing(results):
-        for index, result in results:
-            if isinstance(result, Exception):
-                raise result
-            found[index] = result
-    return [found[index] for index in range(len(found))]
-
-
-def _finish(assembly: Assembly, jobs: Sequence[Job]) -> None:
-    _ordered(
-        serve(assembly.loop, [partial(jobs.__getitem__, at) for at in range(len(jobs))], in_thread=False)
-    )

@@ -1,9 +1,12 @@
 """Feeds a stream of work through the loop, holding only a window of it."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from itertools import islice
+from typing import Any
 
 from contrafuse.runtime.job import Job
 from contrafuse.runtime.loop import Loop
@@ -56,3 +59,18 @@ def serve(
     finally:
         loop.cancel(running.values())
         worker.shutdown(wait=False, cancel_futures=True)
+
+
+def ordered(results: Generator[tuple[int, Any], None, None]) -> list[Any]:
+    """The results by index. Raises the first error, which cancels the rest."""
+    found = {}
+    with closing(results):
+        for index, result in results:
+            if isinstance(result, Exception):
+                raise result
+            found[index] = result
+    return [found[index] for index in range(len(found))]
+
+
+def finish(loop: Loop, jobs: Sequence[Job]) -> None:
+    ordered(serve(loop, [partial(jobs.__getitem__, at) for at in range(len(jobs))], in_thread=False))

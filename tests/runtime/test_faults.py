@@ -6,6 +6,8 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -159,6 +161,15 @@ def test_an_abandoned_stream_lets_go(engine):
     next(stream)
     stream.close()
     assert_nothing_held(engine)
+
+
+@pytest.mark.parametrize("messages", [MESSAGES, "not a conversation"])
+def test_a_streamer_is_ended_once(engine, messages):
+    by_chat, by_stream = Mock(), Mock()
+    with suppress(cf.InputError):
+        engine.chat(messages, max_new_tokens=2, streamer=by_chat)
+    list(engine.stream([cf.Task(messages)], max_new_tokens=2, streamer=by_stream))
+    assert by_chat.end.call_count == by_stream.end.call_count == 1
 
 
 def test_calling_back_into_the_engine_is_refused(engine):
