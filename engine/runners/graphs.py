@@ -22,10 +22,16 @@ class Graphs:
         if known := self._graphs.get(key):
             known[0].replay()
             return
-        # Capturing executes nothing. This run gives the result, and sets up kernels and cuBLAS's workspace.
+        # Capturing executes nothing. This run gives the result, and sets up kernels and cuBLAS.
         with on_side_stream(self._device):
             work()
-            graph = capture(work, self._pool)
+            # A graph keeps the address of cuBLAS's workspace, and `torch.compile` frees that one. Without
+            # one, the capture allocates it from the graphs' own pool.
+            torch._C._cuda_clearCublasWorkspaces()
+            try:
+                graph = capture(work, self._pool)
+            finally:
+                torch._C._cuda_clearCublasWorkspaces()
         self._pool = graph.pool()
         self._graphs.put(key, (graph, work))  # `work` keeps the captured buffers alive
 
