@@ -1,5 +1,8 @@
 """The `contrafuse` command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import atexit
+import gc
+
 from contrafuse.cli.ask import ask
 from contrafuse.cli.calibrate import calibrate
 from contrafuse.cli.console import application, launch
@@ -12,4 +15,7 @@ app.command()(calibrate)
 
 
 def main() -> None:
+    # torch and transformers make a million lasting objects, and sweeping them is a fifth of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     launch(app)
