@@ -72,13 +72,13 @@ gpu_latency = $(gpu_python) -m contrafuse.bench latency -o "$(OUT)/$(1).json" $(
 gpu_batch = $(call gpu_latency,batch-$(1),llava-1.5-7b,--backend $(1) --method tpcd --peer loop \
 	--batch $(if $(rehearsing),2,32) --no-memory)
 both := --backend triton --backend auto
-sweep = $(both) --rounds 2 --no-memory $(if $(rehearsing),--method plain --method tpcd)
+sweep = --rounds 2 --no-memory $(if $(rehearsing),--method plain --method tpcd)
 
 part.kernel-tests = $(call gpu_tests,kernel-tests) tests/ops tests/triton_kernels
 part.engine-tests = $(call gpu_tests,engine-tests) tests/engine tests/runners tests/runtime
 part.kernels = $(gpu_python) -m contrafuse.bench kernels -o "$(OUT)/kernels.json" $(if $(rehearsing),--tiny)
-part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(sweep) --peer generate --peer loop)
-part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,$(sweep) --peer loop)
+part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(both) $(sweep) --peer generate --peer loop)
+part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,--backend triton $(sweep) --peer loop)
 part.compiled = $(call gpu_latency,compiled,llava-1.5-7b,--backend triton --peer batched --peer compiled \
 	--method tpcd --method vcd --method icd --no-memory)
 part.batch = $(call gpu_batch,triton) && $(call gpu_batch,auto)

@@ -126,7 +126,9 @@ def latency(
         memory=memory,
     )
     if "llama" in settings.peers and not (find_spec("llama_cpp") and find_spec("gguf")):
-        raise InputError("the peer 'llama' needs llama.cpp; run pip install 'contrafuse[llama]'")
+        raise InputError(
+            "the peer 'llama' needs llama.cpp; in contrafuse's folder, run pip install '.[llama]'"
+        )
     if {"generate", "llama"} & set(split(peers)) and "plain" not in settings.methods:
         raise InputError("the peers 'generate' and 'llama' decode only plainly; add plain to --method")
     reserve(output)

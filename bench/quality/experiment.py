@@ -1,7 +1,6 @@
 """Has every arm answer every case, and saves the answers."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Generic
@@ -11,10 +10,9 @@ from contrafuse.bench.quality.cases import AnyCase, Case, image_digests, subset
 from contrafuse.bench.quality.options import Settings
 from contrafuse.bench.quality.saved import ANSWERS, GREEDY, MATCHED, Run, SavedArm
 from contrafuse.cli import flags
-from contrafuse.datasets.answers import Answer, Group, result_of
+from contrafuse.datasets.answers import Answer, Answering, Group
 from contrafuse.datasets.requests import PLACEHOLDER, Item, row_seed
 from contrafuse.datasets.running import run_with
-from contrafuse.datasets.weights import identify
 from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.methods import GatedTPCD, Plain
@@ -105,13 +103,8 @@ class Experiment(Generic[AnyCase]):
                 yield Item(fields | {"image_sha256": self._digests[case.image]}, task)
 
     def _answer(self, options: Mapping[str, Any], groups: Iterable[Group]) -> Generator[Answer, None, None]:
-        engine = self._engine
-        loaded = identify(engine.model, self.settings.revision)
-        rows, tasks = zip(*(pair for group in groups for pair in group), strict=True)
-        outcomes = engine.stream(tasks, processor_kwargs=flags.keywords(self.settings.processor), **options)
-        with closing(outcomes):
-            for place, outcome in outcomes:
-                yield Answer(rows[place], result_of(outcome) | _margins(tasks[place], outcome), loaded)
+        options = {"processor_kwargs": flags.keywords(self.settings.processor), **options}
+        return Answering(self._engine, options, self.settings.revision, _margins)(groups)
 
     @cached_property
     def _chosen(self) -> list[AnyCase]:
@@ -138,8 +131,8 @@ def _reseeded(method: Any, **seeds: int) -> Any:
     )
 
 
-def _margins(task: Task, outcome: Reply | Choice | Exception) -> dict[str, Any]:
-    if isinstance(outcome, Exception) or getattr(task.method, "trigger", None) != MARGIN_METER.trigger:
+def _margins(task: Task, outcome: Reply | Choice) -> dict[str, Any]:
+    if getattr(task.method, "trigger", None) != MARGIN_METER.trigger:
         return {}
     return {
         "margins": [step.hesitation for step in (outcome.steps if isinstance(outcome, Reply) else [outcome])]

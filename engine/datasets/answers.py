@@ -26,23 +26,34 @@ Answerer = Callable[[Iterable[Group]], Generator[Answer, None, None]]
 
 
 class Answering:
-    """An engine with the options of `Engine.stream`, and the revision that its model was loaded from."""
+    """An engine with the options of `Engine.stream`, and the revision that its model was loaded from.
 
-    def __init__(self, engine: Engine, options: Mapping[str, Any], revision: str | None = None) -> None:
-        self._engine, self._options = engine, options
+    `more` gives further fields for the result of a task that did not fail.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        options: Mapping[str, Any],
+        revision: str | None = None,
+        more: Callable[[Task, Reply | Choice], dict[str, Any]] = lambda task, outcome: {},
+    ) -> None:
+        self._engine, self._options, self._more = engine, options, more
         self._loaded = identify(engine.model, revision)
 
     def __call__(self, groups: Iterable[Group]) -> Generator[Answer, None, None]:
-        rows: dict[int, int] = {}
+        taken: dict[int, tuple[int, Task]] = {}
 
         def tasks() -> Iterator[Task]:
             for place, (row, task) in enumerate(pair for group in groups for pair in group):
-                rows[place] = row
+                taken[place] = row, task
                 yield task
 
         with closing(self._engine.stream(tasks(), **self._options)) as outcomes:
             for place, outcome in outcomes:
-                yield Answer(rows.pop(place), result_of(outcome), self._loaded)
+                row, task = taken.pop(place)
+                more = {} if isinstance(outcome, Exception) else self._more(task, outcome)
+                yield Answer(row, result_of(outcome) | more, self._loaded)
 
 
 def result_of(outcome: Reply | Choice | Exception) -> dict[str, Any]:
