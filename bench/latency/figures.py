@@ -32,6 +32,8 @@ class Row:
     """Ratios use the mean, since the median hides HTDC's triggered steps."""
     request_ms: float | None
     request_ms_by_round: list[float]
+    step_mean_ms_by_round: list[float]
+    read_bytes_per_s_by_round: list[float | None]
     requests_per_s: float | None
     decoded_tokens_per_s: float | None
     passes_per_token: float
@@ -66,6 +68,8 @@ class Row:
             step_mean_ms=mean and 1e3 * mean,
             request_ms=_median(totals),
             request_ms_by_round=totals,
+            step_mean_ms_by_round=[1e3 * fmean(sample.steps) for sample in decoded],
+            read_bytes_per_s_by_round=[sample.read_bytes_per_s for sample in decoded],
             requests_per_s=_quotient(1e3 * entrant.requests, _median(totals)),
             decoded_tokens_per_s=_median(sample.width / fmean(sample.steps) for sample in decoded),
             passes_per_token=median(sample.forward_passes / len(sample.token_ids) for sample in samples),

@@ -84,8 +84,8 @@ class Report:
 @dataclass(frozen=True)
 class _Pass:
     seconds: float
-    answers: dict[int, list[int]]
-    """By the row's place in the file."""
+    answers: dict[int, Sequence[int | str]]
+    """The tokens or the one chosen candidate, by the row's place in the file."""
     vision_passes: int | None = None
 
 
@@ -96,8 +96,6 @@ def read(path: Path, images: Path, method: AnyMethod, template: str) -> list[Tas
     for item in Requests(images, method, template=template).items(path):
         if isinstance(item.task, InputError):
             raise InputError(f"{path}, line {item.line}: {item.task}")
-        if item.task.candidates is not None:
-            raise InputError(f"{path}, line {item.line}: only generation is timed; remove the candidates")
         tasks.append(item.task)
     if not tasks:
         raise InputError(f"{path} has no rows")
@@ -159,7 +157,7 @@ def _through_engine(engine: Engine, tasks: Mapping[int, Task], plan: Plan) -> _P
         if summary.errors:
             raise InputError(f"{summary.errors} rows failed; the first: {summary.first_error}")
         results = {saved.fields["row"]: saved.result for saved in read_results(output)}
-    answers = {at: result["token_ids"] for at, result in results.items()}
+    answers = {at: result.get("token_ids", [result["text"]]) for at, result in results.items()}
     return _Pass(seconds, answers, sum(result["vision_passes"] for result in results.values()))
 
 
@@ -167,15 +165,16 @@ def _through_loop(engine: Engine, tasks: Mapping[int, Task], plan: Plan) -> _Pas
     def opened(part: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**part, "image": load_image(part["image"])} if part["type"] == "image" else part
 
-    model, answers, began = engine.model, {}, now(engine.model)
+    answers: dict[int, Sequence[int | str]] = {}
+    keywords: dict[str, Any] = {"processor_kwargs": plan.processor}
+    model, began = engine.model, now(engine.model)
     for at, task in tasks.items():
         messages = [{**turn, "content": list(map(opened, turn["content"]))} for turn in task.messages]
-        answers[at] = baseline.generate(
-            model,
-            engine.processor,
-            messages,
-            task.method,
-            plan.max_new_tokens,
-            processor_kwargs=plan.processor,
-        ).token_ids
+        request = model, engine.processor, messages
+        if candidates := task.candidates:
+            forms = candidates if isinstance(candidates, Mapping) else None
+            choice = baseline.choose(*request, list(candidates), task.method, forms=forms, **keywords)
+            answers[at] = [choice.answer]
+        else:
+            answers[at] = baseline.generate(*request, task.method, plan.max_new_tokens, **keywords).token_ids
     return _Pass(now(model) - began, answers)

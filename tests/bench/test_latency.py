@@ -275,6 +275,7 @@ def test_throughput_compares_the_same_rows(folder, tmp_path):
     for number in range(2):
         zoo.picture(number).save(tmp_path / f"{number}.png")
     rows = [{"image": f"{at % 2}.png", "text": f"Is there a {'big ' * at}cat?"} for at in range(6)]
+    rows[4]["candidates"] = ["yes", "no"]  # one of the baseline's two
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     options = "--method vcd --max-new-tokens 3 --baseline-rows 2 --dtype float32 --device cpu".split()  # noqa: SIM905
     command("throughput", tmp_path / "rows.json", "--model", folder, *options, "-o", tmp_path / "out.json")
