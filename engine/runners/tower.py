@@ -26,8 +26,8 @@ def accelerated(module: nn.Module) -> nn.Module:
     twin: Any = shallow(module)
     for name, child in module.named_children():
         setattr(twin, name, accelerated(child))
-    if type(module) is nn.Linear and (linear := _better_linear(module.weight)):
-        twin.forward = partial(linear, weight=module.weight, bias=module.bias)
+    if type(module) is nn.Linear and (linear := _better_linear(module)):
+        twin.forward = partial(_linear, linear, module)
     if type(module) in _ACTIVATIONS:
         twin.forward = partial(_activate, module)
     if type(module).__name__.endswith("Embeddings"):
@@ -45,14 +45,21 @@ def _token_major(module: nn.Module, inputs: Any, output: Any) -> Any:
     return output.contiguous() if isinstance(output, Tensor) else output
 
 
-def _better_linear(weight: Tensor) -> Callable[..., Tensor] | None:
-    best = native.instruction_sets()[0]
-    if best == "portable" or type(weight.data) is not Tensor or not weight.is_contiguous():
+def _better_linear(module: nn.Linear) -> Callable[..., Tensor] | None:
+    best, weight = native.instruction_sets()[0], module.weight
+    if best == "portable" or not all(
+        type(p.data) is Tensor and p.is_contiguous() for p in module.parameters()
+    ):
         return None
     if weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         return _onednn_linear
     # Without instructions for bfloat16, torch's is several times slower. With them, it is a little ahead.
     return native.linear if weight.dtype == torch.bfloat16 and best != "avx512bf16" else None
+
+
+def _linear(better: Callable[..., Tensor], module: nn.Linear, x: Tensor) -> Tensor:
+    """The dtypes differ under autocast, which only torch's own knows."""
+    return better(x, module.weight, module.bias) if x.dtype == module.weight.dtype else module.forward(x)
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -4,6 +4,7 @@ import zoo
 from agreement import tokenized
 from transformers.activations import ACT2FN
 
+import contrafuse as cf
 from contrafuse.ops import native
 from contrafuse.runners.tower import accelerated
 
@@ -44,6 +45,19 @@ def test_a_float32_linear_takes_any_strides(bias):
     x = torch.randn(2, 40, 9, generator=torch.Generator().manual_seed(0)).mT
     for values in (x, x[0], x[0, 0], x[None], x[:, :0]):
         torch.testing.assert_close(accelerated(layer)(values), layer(values))
+    layer.bias = torch.nn.Parameter(torch.arange(48.0)[::2])
+    torch.testing.assert_close(accelerated(layer)(x), layer(x))
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "llava", "idefics3"])
+def test_a_float32_tower_runs_under_autocast(family):
+    model, processor = zoo.load(family)
+    inputs = tokenized(processor, zoo.conversation("What is this?", zoo.picture(0)))
+    options = {**inputs, "max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    truth = model.generate(**options).logits[0]
+    with torch.autocast("cpu"):
+        ours, theirs = (one.generate(**options).logits[0] - truth for one in (cf.Engine(model), model))
+    assert ours.norm() <= 1.5 * theirs.norm()
 
 
 @pytest.mark.parametrize("isa", native.instruction_sets())
