@@ -24,7 +24,8 @@ class Executor:
         self._buffers = Buffers.allocate(decoder, STATIC_TOKENS)
         self._states, self._logits = self._outputs(STATIC_TOKENS)
         self._programs: LRU[Program] = LRU(48)
-        self._prefills: LRU[Program] = LRU(_PREFILL_TOKENS)
+        # Unpadded, their lengths would seldom recur.
+        self.prefills: LRU[Program] = LRU(_PREFILL_TOKENS if backend.capturable else 0)
         self._readouts: LRU[Readout] = LRU(256)
         self._graphs = graphs_for(backend, decoder.embedding.device)
 
@@ -54,7 +55,7 @@ class Executor:
     def _program(self, chunk: Chunk) -> Program:
         size = bucket(len(chunk.tokens), self._backend)
         small = size <= STATIC_TOKENS
-        kept = self._programs if small else self._prefills
+        kept = self._programs if small else self.prefills
         if not (program := kept.get(size)):
             buffers = self._buffers.first(size) if small else Buffers.allocate(self._decoder, size)
             program = Program(self._decoder, self._backend, self._storage, buffers)

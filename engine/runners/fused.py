@@ -58,6 +58,7 @@ class FusedRunner:
         # Sound tensors are kept, since a traceback may hold them and new ones would come on top.
         if self._executor and self._storage.slots <= 1 + self._budget:
             self.pool.grow(self._storage.slots - 1)
+            self._executor.prefills.clear()
         else:
             self._storage, self._executor = Storage(self._decoder), None
 

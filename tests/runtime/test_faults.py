@@ -215,6 +215,10 @@ def test_two_thousand_mixed_requests_leave_memory_flat(engine_for):
             sum(isinstance(result, Exception) for _, result in engine.stream(tasks, max_new_tokens=2))
             == count // 50
         )
+        # Bindings are kept for a fixed number of sizes, and rare sizes are still turning up.
+        executor = engine._assembly().loop.runner._executor
+        executor._programs.clear()
+        executor._readouts.clear()
         gc.collect()
         tensors = {
             x.untyped_storage().data_ptr(): x.untyped_storage().nbytes()
@@ -224,7 +228,7 @@ def test_two_thousand_mixed_requests_leave_memory_flat(engine_for):
         return sys.getallocatedblocks(), sum(tensors.values())
 
     (blocks, tensor_bytes), (later_blocks, later_bytes) = serve(1000), serve(1000)
-    assert later_blocks - blocks < 10_000  # one leaked request holds more than ten
+    assert later_blocks - blocks < 5_000  # one leaked request holds more than ten
     assert later_bytes - tensor_bytes < 500_000
     assert_nothing_held(engine)
 
