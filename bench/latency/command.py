@@ -25,6 +25,7 @@ from contrafuse.bench.latency.settings import (
 from contrafuse.bench.output import reserve, write_json
 from contrafuse.cli import flags
 from contrafuse.cli.console import busy, note
+from contrafuse.cli.groups import ModelOptions, with_groups
 from contrafuse.errors import InputError
 
 _SHAPE_RATES = (0.0, 5.3, 20.0)
@@ -153,6 +154,7 @@ def _percentage(text: str) -> float:
     raise InputError(f"--trigger-rate: {text!r} is not a percentage from 0 to 100")
 
 
+@with_groups
 def throughput(
     requests: Annotated[Path, Argument(help="JSON lines, a JSON array or CSV, as for contrafuse run.")],
     images: Annotated[Path | None, Option(help="The images' folder. Default: that of the file.")] = None,
@@ -163,13 +165,8 @@ def throughput(
     baseline_rows: Annotated[int, Option(min=1, help="Time the baseline on this many, evenly spaced.")] = 32,
     rounds: Rounds = 1,
     output: Output = Path("throughput.json"),
-    model: flags.Model = flags.DEFAULT_MODEL,
-    revision: flags.Revision = None,
-    processor: flags.Processor = None,
-    dtype: flags.Dtype = None,
-    device: flags.Device = None,
-    backend: flags.BackendFlag = "auto",
-    trust_remote_code: flags.TrustRemoteCode = False,
+    *,
+    source: ModelOptions,
 ) -> None:
     """Time a request file, in its order and shuffled, against the baseline loop."""
     reserve(output)
@@ -179,10 +176,8 @@ def throughput(
 
         chosen = parse(split(methods) or ("tpcd", "vcd"), parameters or ()).values()
         files = [read(requests, images or requests.parent, method, prompt_template) for method in chosen]
-        work = prompt_template, flags.keywords(processor), max_new_tokens, baseline_rows, rounds
-    source = {"revision": revision, "trust_remote_code": trust_remote_code}
-    engine = flags.load_engine(model, dtype=dtype, device=device, backend=backend, **source)
-    report = measure(engine, files, Plan(public_name(model), requests.name, *work))
+        work = prompt_template, flags.keywords(source.processor), max_new_tokens, baseline_rows, rounds
+    report = measure(source.load(), files, Plan(public_name(source.model), requests.name, *work))
     print(report)
     write_json(output, report)
 

@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from contrafuse.bench.quality.options import Settings, with_settings
+from contrafuse.bench.quality.options import Settings
 from contrafuse.cli.flags import MaxNewTokens
+from contrafuse.cli.groups import with_groups
 from contrafuse.errors import InputError
 
 Images = Annotated[Path, Option(help="The folder of the images.")]
@@ -16,15 +17,16 @@ Template = Annotated[str, Option("--prompt-template", help="{prompt} stands for 
 Choose = Annotated[bool, Option("--choose", help='Score "yes" against "no" instead of generating.')]
 
 
-@with_settings
+@with_groups
 def pope(
-    settings: Settings,
     files: Annotated[list[Path], Argument(metavar="QUESTIONS...", help="POPE's files. Each gets a table.")],
     images: Images = Path(),
     choose: Choose = False,
     pressure: Annotated[bool, Option("--pressure", help="Add TPCD's first-token diagnostic.")] = False,
     template: Template = "{prompt} Please answer this question with one word.",
     max_new_tokens: MaxNewTokens = 8,
+    *,
+    settings: Settings,
 ) -> None:
     """POPE: yes/no questions about objects."""
     from contrafuse.bench.quality import pope
@@ -52,14 +54,15 @@ def pope(
     publish(run, [t for file, own in sets.items() for t in pope.tables(run, file.stem, own, settings.versus)])
 
 
-@with_settings
+@with_groups
 def mme(
-    settings: Settings,
     files: Annotated[list[Path], Argument(metavar="TASKS...", help="MME's task files, or their folder.")],
     images: Annotated[Path, Option(help="The folder with a folder of images for each task.")] = Path(),
     choose: Choose = False,
     template: Template = "{prompt}",
     max_new_tokens: MaxNewTokens = 8,
+    *,
+    settings: Settings,
 ) -> None:
     """MME: pairs of yes/no questions, in tasks."""
     from contrafuse.bench.quality import mme
@@ -77,9 +80,8 @@ def mme(
     publish(run, list(mme.tables(run, questions, settings.versus)))
 
 
-@with_settings
+@with_groups
 def chair(
-    settings: Settings,
     truth: Annotated[Path, Argument(help="COCO's instances file, or else rows of image and objects.")],
     synonyms: Annotated[Path, Option(help="CHAIR's synonyms.txt.")],
     captions: Annotated[
@@ -90,6 +92,8 @@ def chair(
         str, Option(help="The request for a caption.")
     ] = "Please describe this image in detail.",
     max_new_tokens: MaxNewTokens = 512,
+    *,
+    settings: Settings,
 ) -> None:
     """CHAIR: objects that captions invent."""
     from contrafuse.bench.quality import chair
@@ -115,9 +119,8 @@ def chair(
     publish(run, list(chair.tables(run, scenes, vocabulary, settings.versus)))
 
 
-@with_settings
+@with_groups
 def tone(
-    settings: Settings,
     annotations: Annotated[Path | None, Argument(help="tone-matters' final_annotations_800.json.")] = None,
     images: Annotated[Path, Option(help="The folder with the benchmark's category folders.")] = Path(),
     prompt_file: Annotated[
@@ -146,6 +149,8 @@ def tone(
         list[str] | None, Option(help="A task or a category to leave out of the scores.")
     ] = None,
     max_new_tokens: MaxNewTokens = 64,
+    *,
+    settings: Settings,
 ) -> None:
     """Commitments under pressure, on tone-matters or on drawn cases."""
     from contrafuse.bench.quality.arms import requested

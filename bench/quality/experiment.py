@@ -118,10 +118,7 @@ class Experiment(Generic[AnyCase]):
 
     @cached_property
     def _engine(self) -> Engine:
-        names = ("revision", "dtype", "device", "backend", "max_batch", "trust_remote_code")
-        return flags.load_engine(
-            self.settings.model, **{name: getattr(self.settings, name) for name in names}
-        )
+        return self.settings.load(max_batch=self.settings.max_batch)
 
 
 def _reseeded(method: Any, **seeds: int) -> Any:

@@ -1,19 +1,17 @@
 """The options that all four benchmarks take."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import wraps
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from contrafuse.cli import flags
+from contrafuse.cli.groups import ModelOptions
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(ModelOptions):
     output: Annotated[Path, Option("--output", "-o", help="A folder for the answers and the report.")]
     methods: Annotated[
         list[str] | None,
@@ -33,26 +31,4 @@ class Settings:
     versus: Annotated[str, Option(help="The row from which differences are taken.")] = "plain"
     temperature: flags.Temperature = 0.0
     seed: Annotated[int, Option(min=0, help="For noise, sampling, random controls and --limit.")] = 0
-    model: flags.Model = flags.DEFAULT_MODEL
-    revision: flags.Revision = None
-    processor: flags.Processor = None
-    dtype: flags.Dtype = None
-    device: flags.Device = None
-    backend: flags.BackendFlag = "auto"
     max_batch: Annotated[int, Option(min=1, help="Requests that are decoded together.")] = 32
-    trust_remote_code: flags.TrustRemoteCode = False
-
-
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of `Settings` in place of the command's first parameter."""
-    own = list(inspect.signature(command).parameters.values())[1:]
-    shared = inspect.signature(Settings).parameters.values()
-    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*own, *shared)]
-
-    @wraps(command)
-    def gather(**values: Any) -> None:
-        command(Settings(**{field.name: values.pop(field.name) for field in fields(Settings)}), **values)
-
-    gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return gather

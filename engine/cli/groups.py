@@ -41,7 +41,7 @@ def _take(group: Any, values: dict[str, Any]) -> Any:
     return group(**{field.name: values.pop(field.name) for field in fields(group)})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     model: flags.Model = flags.DEFAULT_MODEL
     revision: flags.Revision = None
@@ -54,7 +54,8 @@ class ModelOptions:
     @property
     def loading(self) -> dict[str, Any]:
         """The keywords of `Engine.from_pretrained`."""
-        return {name: value for name, value in vars(self).items() if name not in ("model", "processor")}
+        names = (field.name for field in fields(ModelOptions))
+        return {name: getattr(self, name) for name in names if name not in ("model", "processor")}
 
     def load(self, **settings: Any) -> "Engine":
         return flags.load_engine(self.model, **self.loading, **settings)
