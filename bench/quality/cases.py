@@ -1,6 +1,5 @@
 """A question about an image, and the checks that every benchmark's files go through."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
+from contrafuse.datasets.images import digest
 from contrafuse.datasets.requests import row_seed
 from contrafuse.datasets.rows import Row, read_rows
 from contrafuse.errors import InputError
@@ -112,7 +112,7 @@ def image_digests(cases: Iterable[Case]) -> dict[str, str]:
         if case.image not in digests:
             try:
                 Image.open(case.path).close()
-                digests[case.image] = hashlib.sha256(case.path.read_bytes()).hexdigest()[:16]
+                digests[case.image] = digest(case.path)
             except (OSError, ValueError, Image.DecompressionBombError) as error:
                 cause = getattr(error, "strerror", None) or "not an image that Pillow reads"
                 raise InputError(

@@ -25,7 +25,7 @@ class Digests:
     """For one run, since it reads a file once and remembers."""
 
     def __init__(self) -> None:
-        self._of_file = lru_cache(_REMEMBERED_FILES)(_digest)
+        self._of_file = lru_cache(_REMEMBERED_FILES)(_digest_if_readable)
 
     def of(self, task: Task) -> list[str | None]:
         """One for each image; None for what is not a readable file."""
@@ -42,11 +42,13 @@ class Digests:
         return next((source for source, then, now in compared if then and now and then != now), None)
 
 
-def _digest(path: Path) -> str | None:
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _digest_if_readable(path: Path) -> str | None:
     try:
-        if not path.is_file():  # reading a pipe would empty it
-            return None
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return digest(path) if path.is_file() else None  # reading a pipe would empty it
     except OSError:
         return None
