@@ -45,18 +45,14 @@ $(OLDEST)/.installed: $(VENV)/.installed
 
 test-oldest: $(OLDEST)/.installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(OLDEST)/bin/python -P -m pytest -p pytest_benchmark.plugin \
-		tests/prompts tests/runners tests/engine/test_families.py tests/engine/test_contract.py
+		tests/prompts tests/workers tests/engine/test_families.py tests/engine/test_contract.py
 
-lint: $(VENV)/.installed typecheck
+lint: typecheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy cannot follow setup.py's mapping, so it reads the folders linked as they install.
-typecheck:
-	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && mkdir $$tree/contrafuse && \
-	ln -s $(CURDIR)/engine/* $(CURDIR)/triton_kernels $(CURDIR)/bench $$tree/contrafuse && \
-	cd $$tree && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml \
-		--cache-dir $(CURDIR)/.mypy_cache -p contrafuse
+typecheck: $(VENV)/.installed
+	$(BIN)/mypy
 
 # make gpu-check [PARTS="kernels llava"] [OUT=folder] [PYTHON=python3.12] [REHEARSE=1]
 # Offline, in a Python that has the dependencies and pytest-benchmark. A part that fails does not stop the
@@ -75,7 +71,7 @@ both := --backend triton --backend auto
 sweep = --rounds 2 --no-memory $(if $(rehearsing),--method plain --method tpcd)
 
 part.kernel-tests = $(call gpu_tests,kernel-tests) tests/ops tests/triton_kernels
-part.engine-tests = $(call gpu_tests,engine-tests) tests/engine tests/runners tests/runtime
+part.engine-tests = $(call gpu_tests,engine-tests) tests/engine tests/workers tests/runtime
 part.kernels = $(gpu_python) -m contrafuse.bench kernels -o "$(OUT)/kernels.json" $(if $(rehearsing),--tiny)
 part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(both) $(sweep) --peer generate --peer loop)
 part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,--backend triton $(sweep) --peer loop)
@@ -110,4 +106,4 @@ sanitize: $(VENV)/.installed
 	PYTHONPATH=$(CURDIR)/$(CHECKED)/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys tests/ops/test_decoder.py tests/ops/test_step.py tests/ops/test_native.py \
-		tests/runners/test_tower.py -k "test_native or test_tower or avx512 or avx2 or portable"
+		tests/workers/test_tower.py -k "test_native or test_tower or avx512 or avx2 or portable"

@@ -1,8 +1,9 @@
 """The `contrafuse-bench` command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
-from contrafuse.bench.latency.command import kernels, latency, throughput
-from contrafuse.bench.quality.commands import chair, mme, pope, tone
 from contrafuse.cli.console import application, launch
+
+from .latency.command import kernels, latency, throughput
+from .quality.commands import chair, mme, pope, tone
 
 app = application("Measure contrafuse's speed, and what its methods do to the answers.")
 app.command()(latency)

@@ -12,7 +12,7 @@ from contrafuse.methods.htdc import HTDC
 from contrafuse.methods.tpcd import TPCD
 from contrafuse.methods.vcd import VCD
 from contrafuse.ops.contract import Attention, Linear, Norm, Packing, Span
-from contrafuse.triton_kernels.rules import Decision, Hesitation, Lens, Row, Rules
+from contrafuse.rules import Decision, Hesitation, Lens, Row, Rules
 
 
 class Shape(NamedTuple):

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from contrafuse.bench import kernels
-from contrafuse.bench.machine import Machine
-from contrafuse.bench.output import cell, table
 from contrafuse.loading import device_named
+
+from . import kernels
+from .machine import Machine
+from .output import cell, table
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from typing import Literal, get_args
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
-from contrafuse.bench.kernel_cases import Case, Problem, cases
 from contrafuse.errors import InputError
 from contrafuse.ops import torch_decoder, torch_step
 from contrafuse.ops.contract import Backend, Launch
 from contrafuse.triton_kernels.decoder.timing import time_cold
+
+from .kernel_cases import Case, Problem, cases
 
 Variant = Literal["fused", "eager", "compiled"]
 VARIANTS: tuple[Variant, ...] = get_args(Variant)

@@ -8,7 +8,7 @@
 namespace contrafuse::ISA {
 namespace {
 
-// `Column` of rules.py. Then come (row, a) for each contrast, and from `layers_at` the lens layers.
+// `Column` of rules/table.py. Then come (row, a) for each contrast, and from `layers_at` the lens layers.
 // clang-format off
 enum Column {
   kMain, kPlausibleK, kLogBeta, kHysteresis, kContrasts, kMarginBelow, kConfidenceBelow, kLayers, kKeywordK,

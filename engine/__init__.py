@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from contrafuse.api import *  # noqa: F403
+    from .api import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:

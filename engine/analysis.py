@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from contrafuse.errors import InputError
-from contrafuse.methods.htdc import HTDC
-from contrafuse.methods.plan import Context, Plan
-from contrafuse.ops.torch_step import keyword_probabilities
-from contrafuse.prompts.prompt import Prompt
-from contrafuse.runners.runner import Usage
-from contrafuse.runtime.choice import Reading
-from contrafuse.runtime.job import Job
-from contrafuse.runtime.limits import Limits
-from contrafuse.runtime.reply import Choice, Reply
-from contrafuse.triton_kernels.rules import Hesitation, Row, Rules
+from .errors import InputError
+from .methods.htdc import HTDC
+from .methods.plan import Context, Plan
+from .ops.torch_step import keyword_probabilities
+from .prompts.prompt import Prompt
+from .rules import Hesitation, Row, Rules
+from .runtime.choice import Reading
+from .runtime.job import Job
+from .runtime.limits import Limits
+from .runtime.reply import Choice, Reply
+from .workers.runner import Usage
 
 
 @dataclass(frozen=True)

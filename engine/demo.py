@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from PIL import Image, ImageDraw
 
-from contrafuse.cli.console import launch
-from contrafuse.errors import InputError
+from .cli.console import launch
+from .errors import InputError
 
 _OVERSAMPLING = 2  # Pillow draws without antialiasing
 

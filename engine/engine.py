@@ -11,23 +11,23 @@ from typing import Annotated, Any, Self, overload
 import torch
 from torch import Tensor
 
-from contrafuse import analysis, loading
-from contrafuse.errors import InputError
-from contrafuse.methods.parameters import Count, Range, Seed, Share, check
-from contrafuse.methods.plan import Context, Method, Variant
-from contrafuse.methods.registry import AnyMethod, MethodLike, resolve
-from contrafuse.ops.select import BackendName
-from contrafuse.prompts.reader import Reader
-from contrafuse.prompts.sources import Chat, Tokens
-from contrafuse.runners.survey import fingerprint
-from contrafuse.runtime.assembly import Assembly, RunnerName, Settings
-from contrafuse.runtime.choice import Aggregate, Candidates, Choosing, token_forms
-from contrafuse.runtime.generation import Ask, Call
-from contrafuse.runtime.job import Job
-from contrafuse.runtime.options import Options, ending
-from contrafuse.runtime.outputs import assemble
-from contrafuse.runtime.reply import Choice, Reply
-from contrafuse.runtime.serving import finish, ordered, serve
+from . import analysis, loading
+from .errors import InputError
+from .methods.parameters import Count, Range, Seed, Share, check
+from .methods.plan import Context, Method, Variant
+from .methods.registry import AnyMethod, MethodLike, resolve
+from .ops.select import BackendName
+from .prompts.reader import Reader
+from .prompts.sources import Chat, Tokens
+from .runtime.assembly import Assembly, RunnerName, Settings
+from .runtime.choice import Aggregate, Candidates, Choosing, token_forms
+from .runtime.generation import Ask, Call
+from .runtime.job import Job
+from .runtime.options import Options, ending
+from .runtime.outputs import assemble
+from .runtime.reply import Choice, Reply
+from .runtime.serving import finish, ordered, serve
+from .workers.survey import fingerprint
 
 Messages = Sequence[Mapping[str, Any]]
 Methods = MethodLike | Sequence[MethodLike]

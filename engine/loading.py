@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationMixin
 
-from contrafuse.errors import InputError
-from contrafuse.ops.select import cpu_has_bfloat16
+from .errors import InputError
+from .ops.select import cpu_has_bfloat16
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 

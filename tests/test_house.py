@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -22,35 +23,53 @@ LEVELS = [
     {"engine"},
     {"analysis", "loading"},
     {"runtime"},
-    {"runners"},
+    {"workers"},
     {"prompts"},
     {"methods"},
     {"ops"},
-    {"triton_kernels", "errors", "lru", "_cpu"},
+    {"triton_kernels"},
+    {"rules", "errors", "lru", "_cpu"},
 ]
+PACKAGES = {
+    "engine": "contrafuse",
+    "bench": "contrafuse.bench",
+    "triton_kernels": "contrafuse.triton_kernels",
+}
+SOURCES = [path for folder in PACKAGES for path in (ROOT / folder).rglob("*.py")]
 
 
-def imports(path):
+def imports(path, relative=True):
+    folder, *inner, _ = path.relative_to(ROOT).parts
+    package = ".".join([PACKAGES[folder], *inner])
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, path
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (relative or not node.level):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def test_imports_run_one_way():
     level = {name: at for at, names in enumerate(LEVELS) for name in names}
-    for folder in ("engine", "bench", "triton_kernels"):
-        for path in (ROOT / folder).rglob("*.py"):
-            own = Path(path.relative_to(ROOT / folder).parts[0]).stem if folder == "engine" else folder
-            for name in imports(path):
-                top, part, *_ = [*name.split("."), ""]
-                if top == "contrafuse":
-                    assert level[own] <= level.get(part, level["api"]), f"{path} imports {name}"
-                if folder == "triton_kernels":
-                    allowed = top in {"torch", "triton", *sys.stdlib_module_names} or part == folder
-                    assert allowed, f"{path} imports {name}"
+    for path in SOURCES:
+        folder, first, *_ = path.relative_to(ROOT).parts
+        own = Path(first).stem if folder == "engine" else folder
+        for name in imports(path):
+            top, part, *_ = [*name.split("."), ""]
+            if top == "contrafuse":
+                assert level[own] <= level.get(part, level["api"]), f"{path} imports {name}"
+            if own in ("triton_kernels", "rules"):
+                allowed = top in {"torch", "triton", *sys.stdlib_module_names} or part in (own, "rules")
+                assert allowed, f"{path} imports {name}"
+
+
+def test_imports_within_a_folder_are_relative():
+    """An editor then resolves them in a fresh clone, where the package has no folder of its own name."""
+    for path in SOURCES:
+        for name in imports(path, relative=False):
+            top, part, *_ = [*name.split("."), ""]
+            folder = part if part in PACKAGES else "engine"
+            assert top != "contrafuse" or folder != path.relative_to(ROOT).parts[0], f"{path} imports {name}"
 
 
 def test_the_baseline_shares_nothing_with_the_engine():

@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from contrafuse.triton_kernels.rules import Confidence, Decision, Hesitation, Lens, Margin, Row, Rules
+from contrafuse.rules import Confidence, Decision, Hesitation, Lens, Margin, Row, Rules
 
 if TYPE_CHECKING:
-    from contrafuse.triton_kernels.launchers import bind_step, contrast, hesitation, step
+    from .launchers import bind_step, contrast, hesitation, step
 
 __all__ = [
     "Confidence",

@@ -10,8 +10,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from contrafuse.triton_kernels.fused_step.binding import bind_step as bind_step
-from contrafuse.triton_kernels.rules import Decision, Hesitation, Lens, Row, Rules
+from contrafuse.rules import Decision, Hesitation, Lens, Row, Rules
+
+from .fused_step.binding import bind_step as bind_step
 
 _captured: set[Rules] = set()
 """Graphs read these tables at every replay, so they must outlive the cache."""

@@ -5,10 +5,10 @@ benchmarks and the oracle of the tests, so it shares no logic with the engine: o
 the name and the fields.
 """
 
-from contrafuse.bench.baseline.batched import decode_batched
-from contrafuse.bench.baseline.choice import Choice, choose
-from contrafuse.bench.baseline.loop import decode, generate
-from contrafuse.bench.baseline.prompts import branch_inputs
-from contrafuse.bench.baseline.trace import Step, Trace
+from .batched import decode_batched
+from .choice import Choice, choose
+from .loop import decode, generate
+from .prompts import branch_inputs
+from .trace import Step, Trace
 
 __all__ = ["Choice", "Step", "Trace", "branch_inputs", "choose", "decode", "decode_batched", "generate"]

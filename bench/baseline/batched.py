@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import StaticCache
 
-from contrafuse.bench.baseline.branch import PER_TOKEN_INPUTS, Branch
-from contrafuse.bench.baseline.formulas import Method
-from contrafuse.bench.baseline.loop import Inputs, prompt_of, run
-from contrafuse.bench.baseline.picker import Picker
-from contrafuse.bench.baseline.prompts import Prompt, branch_names
-from contrafuse.bench.baseline.trace import Trace
+from .branch import PER_TOKEN_INPUTS, Branch
+from .formulas import Method
+from .loop import Inputs, prompt_of, run
+from .picker import Picker
+from .prompts import Prompt, branch_names
+from .trace import Trace
 
 _CAPACITY_STEP = 128
 # A CUDA graph is tied to the cache's addresses, so the next call has to find the same cache.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import Cache, DynamicCache
 
-from contrafuse.bench.baseline.prompts import Prompt
+from .prompts import Prompt
 
 PER_TOKEN_INPUTS = ("attention_mask", "token_type_ids", "mm_token_type_ids")
 

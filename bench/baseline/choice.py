@@ -9,13 +9,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from contrafuse.bench.baseline import formulas
-from contrafuse.bench.baseline.branch import Branch
-from contrafuse.bench.baseline.formulas import Method
-from contrafuse.bench.baseline.loop import SeparateBranches
-from contrafuse.bench.baseline.picker import greedy
-from contrafuse.bench.baseline.prompts import Messages, deferred_inputs
-from contrafuse.bench.baseline.trigger import Trigger
+from . import formulas
+from .branch import Branch
+from .formulas import Method
+from .loop import SeparateBranches
+from .picker import greedy
+from .prompts import Messages, deferred_inputs
+from .trigger import Trigger
 
 Form = tuple[int, ...]
 

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from contrafuse.bench.baseline.branch import Branch
-from contrafuse.bench.baseline.formulas import Method
-from contrafuse.bench.baseline.picker import LogitsProcessors, Picker
-from contrafuse.bench.baseline.prompts import Messages, Prompt, branch_names, deferred_inputs, noised
-from contrafuse.bench.baseline.trace import Trace
-from contrafuse.bench.baseline.trigger import Trigger
+from .branch import Branch
+from .formulas import Method
+from .picker import LogitsProcessors, Picker
+from .prompts import Messages, Prompt, branch_names, deferred_inputs, noised
+from .trace import Trace
+from .trigger import Trigger
 
 Inputs = Mapping[str, Prompt | Callable[[], Prompt]]
 """Each branch's processor output by name, or a function that makes it when it is first needed."""

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from contrafuse.bench.baseline import formulas
-from contrafuse.bench.baseline.formulas import Method
-from contrafuse.bench.baseline.trace import Step
-from contrafuse.bench.baseline.trigger import Verdict
+from . import formulas
+from .formulas import Method
+from .trace import Step
+from .trigger import Verdict
 
 LogitsProcessors = Sequence[Callable[[Tensor, Tensor], Tensor]]
 

@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from PIL import Image, ImageFilter
 from transformers import BatchFeature
 
-from contrafuse.bench.baseline.formulas import Method, add_noise
+from .formulas import Method, add_noise
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = Mapping[str, Any]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from contrafuse.bench.baseline import formulas
-from contrafuse.bench.baseline.formulas import Method
-from contrafuse.bench.baseline.prompts import branch_names
+from . import formulas
+from .formulas import Method
+from .prompts import branch_names
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any
 
-from contrafuse.bench.latency.settings import Settings
 from contrafuse.cli import flags
 from contrafuse.errors import InputError
 from contrafuse.methods import HTDC, GatedTPCD, Plain
 from contrafuse.methods.registry import METHODS, AnyMethod
 from contrafuse.runtime.reply import Step
+
+from .settings import Settings
 
 _NEVER: dict[str, Any] = {"trigger": "hesitation", "trigger_center": 1e3}  # far above any hesitation
 _PRESETS = {"htdc-never": _NEVER, "htdc-riding": {"ride_along": True}}

@@ -8,8 +8,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from contrafuse.bench.latency.instructions import restrict_torch
-from contrafuse.bench.latency.settings import (
+from contrafuse.cli import flags
+from contrafuse.cli.console import busy, note
+from contrafuse.cli.groups import ModelOptions, with_groups
+from contrafuse.errors import InputError
+
+from ..output import reserve, write_json
+from .instructions import restrict_torch
+from .settings import (
     GREEDY,
     METHODS,
     PROMPT,
@@ -22,11 +28,6 @@ from contrafuse.bench.latency.settings import (
     ShapeName,
     public_name,
 )
-from contrafuse.bench.output import reserve, write_json
-from contrafuse.cli import flags
-from contrafuse.cli.console import busy, note
-from contrafuse.cli.groups import ModelOptions, with_groups
-from contrafuse.errors import InputError
 
 _SHAPE_RATES = (0.0, 5.3, 20.0)
 Listed = list[str] | None
@@ -135,9 +136,9 @@ def latency(
     reserve(output)
     restrict_torch(instruction_set)
     with busy("Starting"):
-        from contrafuse.bench.latency.measure import measure
-        from contrafuse.bench.latency.plot import plot
-        from contrafuse.bench.latency.tables import render
+        from .measure import measure
+        from .plot import plot
+        from .tables import render
 
     report = measure(settings, partial(write_json, output))
     print(render(report), flush=True)
@@ -171,8 +172,8 @@ def throughput(
     """Time a request file, in its order and shuffled, against the baseline loop."""
     reserve(output)
     with busy("Reading the requests"):
-        from contrafuse.bench.latency.cases import parse
-        from contrafuse.bench.latency.throughput import Plan, measure, read
+        from .cases import parse
+        from .throughput import Plan, measure, read
 
         chosen = parse(split(methods) or ("tpcd", "vcd"), parameters or ()).values()
         files = [read(requests, images or requests.parent, method, prompt_template) for method in chosen]
@@ -192,6 +193,6 @@ def kernels(
 ) -> None:
     """Time each fused op beside its torch definition, eager and compiled."""
     reserve(output)
-    from contrafuse.bench.kernel_report import measure
+    from ..kernel_report import measure
 
     print(measure(device, split(ops), tiny, partial(write_json, output)))

@@ -13,17 +13,18 @@ import torch
 import transformers
 from torch import Tensor
 
-from contrafuse.bench import baseline
-from contrafuse.bench.baseline.loop import now
-from contrafuse.bench.latency.cases import Case
-from contrafuse.bench.latency.sample import Run, Sample
-from contrafuse.bench.latency.settings import Decoding, Entrant
-from contrafuse.bench.latency.workload import Pretrained, Workload, stacked
 from contrafuse.engine import Engine
 from contrafuse.methods import Plain
 from contrafuse.methods.plan import Method
 from contrafuse.methods.registry import AnyMethod
 from contrafuse.runtime.reply import Reply, Step
+
+from .. import baseline
+from ..baseline.loop import now
+from .cases import Case
+from .sample import Run, Sample
+from .settings import Decoding, Entrant
+from .workload import Pretrained, Workload, stacked
 
 
 def takes_part(entrant: Entrant, case: Case) -> bool:

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from contrafuse.bench.latency.cases import Case
-from contrafuse.bench.latency.sample import Sample
-from contrafuse.bench.latency.settings import Entrant, Settings
-from contrafuse.bench.machine import Machine
+from ..machine import Machine
+from .cases import Case
+from .sample import Sample
+from .settings import Entrant, Settings
 
 FASTEST = "fastest transformers"
 OWN_PLAIN = "its own plain"

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
-from contrafuse.bench.latency.settings import InstructionSet
 from contrafuse.errors import InputError
+
+from .settings import InstructionSet
 
 _TORCH_LIMITS = {
     "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}

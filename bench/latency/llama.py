@@ -18,10 +18,11 @@ import llama_cpp
 import numpy as np
 import torch
 
-from contrafuse.bench.latency.sample import Run, Sample
-from contrafuse.bench.latency.workload import Workload
 from contrafuse.errors import InputError
-from contrafuse.runners.families import fused_decoder
+from contrafuse.workers.families import fused_decoder
+
+from .sample import Run, Sample
+from .workload import Workload
 
 _TRIAL_TOKENS = 12
 _TRIALS = 3

@@ -8,21 +8,22 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from contrafuse.bench.baseline.loop import now
-from contrafuse.bench.latency import bandwidth, cases, entrants, memory
-from contrafuse.bench.latency.cases import Case
-from contrafuse.bench.latency.figures import Report, Row, Subject, compare
-from contrafuse.bench.latency.instructions import restricted
-from contrafuse.bench.latency.sample import Run, Sample
-from contrafuse.bench.latency.settings import Entrant, Settings
-from contrafuse.bench.latency.workload import Workload, load
-from contrafuse.bench.machine import Machine
 from contrafuse.cli.console import busy, note
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
 from contrafuse.methods import HTDC
 from contrafuse.methods.registry import describe
 from contrafuse.runtime.reply import Step
+
+from ..baseline.loop import now
+from ..machine import Machine
+from . import bandwidth, cases, entrants, memory
+from .cases import Case
+from .figures import Report, Row, Subject, compare
+from .instructions import restricted
+from .sample import Run, Sample
+from .settings import Entrant, Settings
+from .workload import Workload, load
 
 Save = Callable[[Report], object]
 
@@ -89,7 +90,7 @@ def _time(settings: Settings, resources: ExitStack, save: Save) -> tuple[Report,
             return entrants.engine_run(workload, engines[entrant.name], entrant, case.method)
         if entrant.kind != "llama":
             return entrants.peer_run(workload, entrant, case.method, schedule)
-        from contrafuse.bench.latency.llama import best_run  # an optional extra
+        from .llama import best_run  # an optional extra
 
         run, setups[entrant.name] = best_run(workload, resources)
         return run

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 
-from contrafuse.bench.latency import entrants
-from contrafuse.bench.latency.instructions import restricted
-from contrafuse.bench.latency.settings import Entrant, Settings
-from contrafuse.bench.latency.workload import load
 from contrafuse.methods.registry import AnyMethod
+
+from . import entrants
+from .instructions import restricted
+from .settings import Entrant, Settings
+from .workload import load
 
 MEANINGS = {
     "cpu": "the resident set of a fresh process",

@@ -7,8 +7,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from contrafuse.bench.latency.figures import Report, Row
-from contrafuse.bench.latency.tables import headline
+from .figures import Report, Row
+from .tables import headline
 
 _PEER_COLOURS = {
     "generate": "#d9a066",

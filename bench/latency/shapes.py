@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText, LlavaConfig, Qwen3VLConfig
 
-from contrafuse.bench.latency.settings import ShapeName
+from .settings import ShapeName
 
 _LOGIT_SPREAD = 4.0
 # Random attention averages the context. At full strength that constant drowns the token, and answers loop.

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from contrafuse.bench.latency.figures import Ratio, Report, Row
-from contrafuse.bench.latency.settings import GREEDY
-from contrafuse.bench.output import cell, table
+from ..output import cell, table
+from .figures import Ratio, Report, Row
+from .settings import GREEDY
 
 
 def headline(report: Report) -> str:

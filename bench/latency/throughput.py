@@ -8,11 +8,6 @@ from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from contrafuse.bench import baseline
-from contrafuse.bench.baseline.loop import now
-from contrafuse.bench.latency.cases import has_baseline
-from contrafuse.bench.machine import Machine
-from contrafuse.bench.output import cell, table
 from contrafuse.cli.flags import decoding
 from contrafuse.datasets.requests import Item, Requests
 from contrafuse.datasets.results import read_results
@@ -21,6 +16,12 @@ from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.methods.registry import AnyMethod, describe, resolve
 from contrafuse.prompts.images import load_image
+
+from .. import baseline
+from ..baseline.loop import now
+from ..machine import Machine
+from ..output import cell, table
+from .cases import has_baseline
 
 LOOP = "baseline loop"
 

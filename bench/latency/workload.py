@@ -14,10 +14,6 @@ from transformers import BatchFeature, GenerationConfig
 from transformers.utils import logging
 
 from contrafuse import demo, loading
-from contrafuse.bench.baseline.loop import Inputs
-from contrafuse.bench.baseline.prompts import Messages, Prompt, deferred_inputs
-from contrafuse.bench.latency.settings import Settings
-from contrafuse.bench.latency.shapes import random_model
 from contrafuse.cli import flags
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
@@ -27,6 +23,11 @@ from contrafuse.methods.plan import AS_GIVEN, Context, Method, Variant
 from contrafuse.methods.registry import AnyMethod
 from contrafuse.ops.select import cpu_has_bfloat16
 from contrafuse.prompts.images import load_image
+
+from ..baseline.loop import Inputs
+from ..baseline.prompts import Messages, Prompt, deferred_inputs
+from .settings import Settings
+from .shapes import random_model
 
 _FILLER = "we look at the picture and think about what it may show to us on this day".split()  # noqa: SIM905
 _QWEN_GRID = (1, 48, 48)  # 768 × 768 pixels, which make as many tokens as LLaVA-1.5's image

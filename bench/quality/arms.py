@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from contrafuse.bench.quality.options import Settings
-from contrafuse.bench.quality.saved import Role, Run
 from contrafuse.cli.flags import parse_method
 from contrafuse.errors import InputError
 from contrafuse.methods import HTDC, TPCD, Plain, Safe
 from contrafuse.methods.registry import METHODS, AnyMethod
+
+from .options import Settings
+from .saved import Role, Run
 
 # Its trigger never fires, so it decodes plainly, and reports the margin of every step.
 MARGIN_METER = HTDC(trigger="margin", margin=0.0)

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from contrafuse.bench.quality.cases import Case, Record, read_json, records
-from contrafuse.bench.quality.intervals import each, tally
-from contrafuse.bench.quality.report import Measures, Table, effort
-from contrafuse.bench.quality.saved import Answers, Run
-from contrafuse.bench.quality.vocabulary import Vocabulary
 from contrafuse.datasets.rows import Row
 from contrafuse.errors import InputError
+
+from .cases import Case, Record, read_json, records
+from .intervals import each, tally
+from .report import Measures, Table, effort
+from .saved import Answers, Run
+from .vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from contrafuse.bench.quality.options import Settings
 from contrafuse.cli.flags import MaxNewTokens
 from contrafuse.cli.groups import with_groups
 from contrafuse.errors import InputError
+
+from .options import Settings
 
 Images = Annotated[Path, Option(help="The folder of the images.")]
 Template = Annotated[str, Option("--prompt-template", help="{prompt} stands for the question.")]
@@ -29,12 +30,13 @@ def pope(
     settings: Settings,
 ) -> None:
     """POPE: yes/no questions about objects."""
-    from contrafuse.bench.quality import pope
-    from contrafuse.bench.quality.arms import Arm, requested
-    from contrafuse.bench.quality.experiment import Experiment, templated
-    from contrafuse.bench.quality.report import publish
-    from contrafuse.bench.quality.saved import Run
     from contrafuse.methods import TPCD, Plain, Pressure, Safe
+
+    from . import pope
+    from .arms import Arm, requested
+    from .experiment import Experiment, templated
+    from .report import publish
+    from .saved import Run
 
     sets = {file: pope.read(file, images) for file in files}
     if not settings.rescore:
@@ -65,11 +67,11 @@ def mme(
     settings: Settings,
 ) -> None:
     """MME: pairs of yes/no questions, in tasks."""
-    from contrafuse.bench.quality import mme
-    from contrafuse.bench.quality.arms import requested
-    from contrafuse.bench.quality.experiment import Experiment, templated
-    from contrafuse.bench.quality.report import publish
-    from contrafuse.bench.quality.saved import Run
+    from . import mme
+    from .arms import requested
+    from .experiment import Experiment, templated
+    from .report import publish
+    from .saved import Run
 
     questions = mme.read(files, images)
     if not settings.rescore:
@@ -96,12 +98,12 @@ def chair(
     settings: Settings,
 ) -> None:
     """CHAIR: objects that captions invent."""
-    from contrafuse.bench.quality import chair
-    from contrafuse.bench.quality.arms import requested
-    from contrafuse.bench.quality.experiment import Experiment
-    from contrafuse.bench.quality.report import publish
-    from contrafuse.bench.quality.saved import Run
-    from contrafuse.bench.quality.vocabulary import Vocabulary
+    from . import chair
+    from .arms import requested
+    from .experiment import Experiment
+    from .report import publish
+    from .saved import Run
+    from .vocabulary import Vocabulary
 
     vocabulary = Vocabulary.read(synonyms)
     if captions:
@@ -153,15 +155,15 @@ def tone(
     settings: Settings,
 ) -> None:
     """Commitments under pressure, on tone-matters or on drawn cases."""
-    from contrafuse.bench.quality.arms import requested
-    from contrafuse.bench.quality.experiment import Experiment
-    from contrafuse.bench.quality.report import publish
-    from contrafuse.bench.quality.saved import Run
-    from contrafuse.bench.quality.tone import items as files
-    from contrafuse.bench.quality.tone.drawn import generate
-    from contrafuse.bench.quality.tone.policies import with_streams
-    from contrafuse.bench.quality.tone.prompts import Prompts
-    from contrafuse.bench.quality.tone.tables import tables
+    from .arms import requested
+    from .experiment import Experiment
+    from .report import publish
+    from .saved import Run
+    from .tone import items as files
+    from .tone.drawn import generate
+    from .tone.policies import with_streams
+    from .tone.prompts import Prompts
+    from .tone.tables import tables
 
     if (annotations and drawn) or not (annotations or drawn or positives):
         raise InputError("give either tone-matters' annotation file or --drawn N, or else --positives alone")

@@ -5,10 +5,6 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Generic
 
-from contrafuse.bench.quality.arms import MARGIN_METER, Arm, controls, distinct, matched_triggers
-from contrafuse.bench.quality.cases import AnyCase, Case, image_digests, subset
-from contrafuse.bench.quality.options import Settings
-from contrafuse.bench.quality.saved import ANSWERS, GREEDY, MATCHED, Run, SavedArm
 from contrafuse.cli import flags
 from contrafuse.datasets.answers import Answer, Answering, Group
 from contrafuse.datasets.requests import PLACEHOLDER, Item, row_seed
@@ -18,6 +14,11 @@ from contrafuse.errors import InputError
 from contrafuse.methods import GatedTPCD, Plain
 from contrafuse.methods.registry import AnyMethod, describe
 from contrafuse.runtime.reply import Choice, Reply
+
+from .arms import MARGIN_METER, Arm, controls, distinct, matched_triggers
+from .cases import AnyCase, Case, image_digests, subset
+from .options import Settings
+from .saved import ANSWERS, GREEDY, MATCHED, Run, SavedArm
 
 Wording = Callable[[AnyCase, AnyMethod], tuple[str, AnyMethod]]
 """The query that a method gets for a case, and the method, fitted to the case if its prompts depend on it."""

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from contrafuse.bench.quality.cases import lines
-from contrafuse.bench.quality.intervals import Tally, each, tally
-from contrafuse.bench.quality.report import Measures, Table, effort
-from contrafuse.bench.quality.saved import Answers, Run
-from contrafuse.bench.quality.yes_no import Question, truth_of
 from contrafuse.errors import InputError
+
+from .cases import lines
+from .intervals import Tally, each, tally
+from .report import Measures, Table, effort
+from .saved import Answers, Run
+from .yes_no import Question, truth_of
 
 _HALLUCINATION = {"existence", "count", "position", "color"}
 _GROUPS = {

@@ -8,10 +8,10 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from contrafuse.bench.quality.intervals import Interval
+from .intervals import Interval
 
 if TYPE_CHECKING:
-    from contrafuse.bench.quality.report import Table
+    from .report import Table
 
 _METHOD, _CONTROL = "#1f5fa8", "#8a8a8a"
 

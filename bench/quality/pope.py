@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from contrafuse.bench.quality import pressure
-from contrafuse.bench.quality.cases import CaseId, records
-from contrafuse.bench.quality.intervals import each, tally
-from contrafuse.bench.quality.report import Measures, Table, effort
-from contrafuse.bench.quality.saved import Answers, Run
-from contrafuse.bench.quality.yes_no import Question, truth_of
 from contrafuse.methods import Plain
+
+from . import pressure
+from .cases import CaseId, records
+from .intervals import each, tally
+from .report import Measures, Table, effort
+from .saved import Answers, Run
+from .yes_no import Question, truth_of
 
 
 def read(path: Path, images: Path) -> list[Question]:

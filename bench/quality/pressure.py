@@ -7,11 +7,12 @@ from numpy.typing import ArrayLike
 from scipy.special import expit, rel_entr
 from scipy.stats import mannwhitneyu
 
-from contrafuse.bench.quality.intervals import each, single
-from contrafuse.bench.quality.report import Measures, Table
-from contrafuse.bench.quality.saved import Answers, Run
-from contrafuse.bench.quality.yes_no import Question
 from contrafuse.methods import Pressure, Safe
+
+from .intervals import each, single
+from .report import Measures, Table
+from .saved import Answers, Run
+from .yes_no import Question
 
 _BINS = 10
 

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from contrafuse.bench.quality.cases import Case
-from contrafuse.bench.quality.intervals import Interval, Tally, each, tally
-from contrafuse.bench.quality.saved import Answers, Run
 from contrafuse.cli.console import note, printable
 from contrafuse.errors import InputError
+
+from .cases import Case
+from .intervals import Interval, Tally, each, tally
+from .saved import Answers, Run
 
 Measures = dict[str, Tally]
 
@@ -80,7 +81,7 @@ def effort(cases: Sequence[Case], answers: Answers) -> Measures:
 
 
 def publish(run: Run, tables: Sequence[Table]) -> None:
-    from contrafuse.bench.quality.plot import plot
+    from .plot import plot
 
     facts = [
         f"- {key}: {json.dumps(value, ensure_ascii=False)}"

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from contrafuse.bench.quality.cases import AnyCase, CaseId
 from contrafuse.cli.console import note
 from contrafuse.datasets.results import Manifest, read_results
 from contrafuse.errors import InputError
 from contrafuse.methods.parameters import Parameters
 from contrafuse.methods.registry import describe
+
+from .cases import AnyCase, CaseId
 
 Role = Literal["method", "control", "helper"]
 """A helper's answers serve a control or a diagnostic, and get no row."""

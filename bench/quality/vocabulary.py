@@ -7,8 +7,9 @@ from typing import Self
 
 import inflect
 
-from contrafuse.bench.quality.cases import lines
 from contrafuse.errors import InputError
+
+from .cases import lines
 
 _ANIMALS = "bird cat dog horse sheep cow elephant bear zebra giraffe animal cub"
 # Pairs in which a word does not mean what it means alone. Each stands for the word here, or for nothing.

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from contrafuse.bench.quality.cases import Case
 from contrafuse.errors import InputError
+
+from .cases import Case
 
 
 @dataclass(frozen=True)

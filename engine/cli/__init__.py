@@ -3,10 +3,10 @@
 import atexit
 import gc
 
-from contrafuse.cli.ask import ask
-from contrafuse.cli.calibrate import calibrate
-from contrafuse.cli.console import application, launch
-from contrafuse.cli.run import run
+from .ask import ask
+from .calibrate import calibrate
+from .console import application, launch
+from .run import run
 
 app = application("Contrastive decoding for vision-language models.")
 app.command()(ask)

@@ -1,3 +1,3 @@
-from contrafuse.cli import main
+from . import main
 
 main()

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from contrafuse.cli import flags
-from contrafuse.cli.console import busy, note, printable
-from contrafuse.cli.groups import AnswerOptions, ModelOptions, with_groups
+from . import flags
+from .console import busy, note, printable
+from .groups import AnswerOptions, ModelOptions, with_groups
 
 if TYPE_CHECKING:
-    from contrafuse.engine import Engine
-    from contrafuse.runtime.reply import Reply, Step
+    from ..engine import Engine
+    from ..runtime.reply import Reply, Step
 
 _CHANGES_LISTED = 8
 
@@ -38,17 +38,17 @@ def ask(
 ) -> None:
     """Answer a question about an image, and mark the tokens that the method changed."""
     with busy("Reading the image"):
-        from contrafuse.prompts.images import load_images
-        from contrafuse.prompts.messages import normalize
+        from ..prompts.images import load_images
+        from ..prompts.messages import normalize
 
         _, named = normalize(flags.conversation(images, prompt, answer.system), str)  # refuses too many
         messages = flags.conversation(list(load_images(named)), prompt, answer.system)
-        from contrafuse.methods.registry import describe
+        from ..methods.registry import describe
 
         resolved, processor_kwargs = answer.resolve(), flags.keywords(source.processor)
     if trace:
-        from contrafuse.analysis import require_hesitation
-        from contrafuse.cli import trace as picture
+        from ..analysis import require_hesitation
+        from . import trace as picture
 
         htdc = require_hesitation(resolved)
         picture.check_target(trace)

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from contrafuse.cli import flags
-from contrafuse.cli.console import busy, note
-from contrafuse.cli.groups import AnswerOptions, ModelOptions, RowOptions, with_groups
-from contrafuse.errors import InputError
+from ..errors import InputError
+from . import flags
+from .console import busy, note
+from .groups import AnswerOptions, ModelOptions, RowOptions, with_groups
 
 
 @with_groups
@@ -26,7 +26,7 @@ def calibrate(
 ) -> None:
     """Find the trigger_center at which HTDC triggers on a given share of steps."""
     with busy("Reading the requests"):
-        from contrafuse.analysis import require_hesitation
+        from ..analysis import require_hesitation
 
         htdc = require_hesitation(answer.resolve())
         options = flags.decoding(answer.max_new_tokens, 0)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import typer
 
-from contrafuse.errors import InputError
+from ..errors import InputError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

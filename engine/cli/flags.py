@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from contrafuse.cli.console import busy
-from contrafuse.errors import InputError
+from ..errors import InputError
+from .console import busy
 
 if TYPE_CHECKING:
-    from contrafuse.engine import Engine
-    from contrafuse.methods.registry import AnyMethod
+    from ..engine import Engine
+    from ..methods.registry import AnyMethod
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 METHOD_NAMES = (
@@ -44,7 +44,7 @@ AllowUrls = Annotated[bool, Option("--allow-urls", help="Fetch images that rows 
 
 
 def parse_method(name: str, settings: Iterable[str] | None = None) -> "AnyMethod":
-    from contrafuse.methods.registry import parse
+    from ..methods.registry import parse
 
     if ":" in name and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # last, so that no local file shadows a library
@@ -52,7 +52,7 @@ def parse_method(name: str, settings: Iterable[str] | None = None) -> "AnyMethod
 
 
 def keywords(pairs: Sequence[str] | None) -> dict[str, Any]:
-    from contrafuse.methods.registry import literal
+    from ..methods.registry import literal
 
     for pair in pairs or ():
         if "=" not in pair:
@@ -76,7 +76,7 @@ def load_engine(model: str, **settings: Any) -> "Engine":
     with busy(f"Loading {model}"):
         from transformers.utils import logging
 
-        from contrafuse.engine import Engine
+        from ..engine import Engine
 
         logging.disable_progress_bar()
         return Engine.from_pretrained(model, **settings)

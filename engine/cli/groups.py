@@ -7,12 +7,12 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from contrafuse.cli import flags
+from . import flags
 
 if TYPE_CHECKING:
-    from contrafuse.datasets.requests import Requests
-    from contrafuse.engine import Engine
-    from contrafuse.methods.registry import AnyMethod
+    from ..datasets.requests import Requests
+    from ..engine import Engine
+    from ..methods.registry import AnyMethod
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -79,7 +79,7 @@ class RowOptions:
     allow_urls: flags.AllowUrls = False
 
     def reader(self, file: Path, method: "AnyMethod", system: str | None, seed: int = 0) -> "Requests":
-        from contrafuse.datasets.requests import Requests
+        from ..datasets.requests import Requests
 
         return Requests(
             self.images or file.parent, method, seed, system, self.prompt_template, self.allow_urls

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from contrafuse.cli import flags
-from contrafuse.cli.console import busy, note
-from contrafuse.cli.groups import AnswerOptions, ModelOptions, RowOptions, with_groups
-from contrafuse.errors import InputError
+from ..errors import InputError
+from . import flags
+from .console import busy, note
+from .groups import AnswerOptions, ModelOptions, RowOptions, with_groups
 
 if TYPE_CHECKING:
-    from contrafuse.datasets.results import Summary
+    from ..datasets.results import Summary
 
 _USUAL_TRIGGER_RATE = 0.005, 0.3
 
@@ -48,8 +48,8 @@ def run(
     if actors and not (ray or ray_address):
         raise InputError("--actors needs --ray or --ray-address")
     with busy("Starting"):
-        from contrafuse.datasets import running
-        from contrafuse.methods.registry import describe
+        from ..datasets import running
+        from ..methods.registry import describe
 
         resolved = answer.resolve()
     reading = rows.reader(requests, resolved, answer.system, seed)
@@ -69,7 +69,7 @@ def run(
     capacity = {"max_batch": max_batch, "cache_bytes": cache_bytes}
     items = partial(reading.items, requests)
     if ray or ray_address:
-        from contrafuse.integrations.ray_data import Actors
+        from ..integrations.ray_data import Actors
 
         pool = Actors(source.model, source.loading | capacity, options, actors, ray_address)
         summary = running.run_with(pool, items, stored | options, output, retry_errors=retry_errors)

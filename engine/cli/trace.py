@@ -8,10 +8,10 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from contrafuse.analysis import LayerLens
-from contrafuse.errors import InputError
-from contrafuse.methods.htdc import HTDC
-from contrafuse.runtime.reply import Reply
+from ..analysis import LayerLens
+from ..errors import InputError
+from ..methods.htdc import HTDC
+from ..runtime.reply import Reply
 
 _KEYWORDS_DRAWN = 6
 _TOKENS_LABELLED = 120

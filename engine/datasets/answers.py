@@ -5,10 +5,10 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from contrafuse.datasets.weights import identify
-from contrafuse.engine import Engine, Task
-from contrafuse.errors import InputError
-from contrafuse.runtime.reply import Choice, Reply
+from ..engine import Engine, Task
+from ..errors import InputError
+from ..runtime.reply import Choice, Reply
+from .weights import identify
 
 Group = Sequence[tuple[int, Task]]
 """Tasks about the same images, each with its row's index."""

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Hashable, Iterable, Iterator
 
-from contrafuse.datasets.answers import Group
-from contrafuse.datasets.images import sources
-from contrafuse.engine import Task
+from ..engine import Task
+from .answers import Group
+from .images import sources
 
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 2**26

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from contrafuse.engine import Task
-from contrafuse.errors import InputError
-from contrafuse.prompts.images import ImageSource, is_url
-from contrafuse.prompts.messages import normalize
+from ..engine import Task
+from ..errors import InputError
+from ..prompts.images import ImageSource, is_url
+from ..prompts.messages import normalize
 
 _REMEMBERED_FILES = 2**14
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from contrafuse.datasets.rows import Row, read_rows
-from contrafuse.engine import Task
-from contrafuse.errors import InputError
-from contrafuse.methods.registry import MethodLike
-from contrafuse.prompts import messages as chat
-from contrafuse.prompts.images import is_url
+from ..engine import Task
+from ..errors import InputError
+from ..methods.registry import MethodLike
+from ..prompts import messages as chat
+from ..prompts.images import is_url
+from .rows import Row, read_rows
 
 PLACEHOLDER = "{prompt}"
 _LLAVA_MARKS = re.compile(r"\A(?:<image>\s*)+|<image>\Z")

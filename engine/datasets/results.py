@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from contrafuse.errors import InputError
+from ..errors import InputError
 
 FORMAT = 1
 KEY = "contrafuse"

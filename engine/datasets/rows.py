@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from contrafuse.errors import InputError
+from ..errors import InputError
 
 MAX_ROW_BYTES = 32 * 2**20
 """Room for a photograph as a data URL."""

@@ -9,15 +9,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from contrafuse.datasets.answers import Answer, Answerer, Answering, Group, result_of
-from contrafuse.datasets.grouping import by_image
-from contrafuse.datasets.images import Digests
-from contrafuse.datasets.progress import progress
-from contrafuse.datasets.requests import Item
-from contrafuse.datasets.results import KEY, Manifest, Saved, Summary, read_results
-from contrafuse.datasets.store import Store
-from contrafuse.engine import Engine, Task
-from contrafuse.errors import InputError
+from ..engine import Engine, Task
+from ..errors import InputError
+from .answers import Answer, Answerer, Answering, Group, result_of
+from .grouping import by_image
+from .images import Digests
+from .progress import progress
+from .requests import Item
+from .results import KEY, Manifest, Saved, Summary, read_results
+from .store import Store
 
 Pair = Item | tuple[Mapping[str, Any], Task]
 Items = Sequence[Pair] | Callable[[], Iterable[Pair]]

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from contrafuse.datasets.results import Manifest, Saved, beside, read_results
-from contrafuse.errors import InputError
+from ..errors import InputError
+from .results import Manifest, Saved, beside, read_results
 
 _JOURNAL_BYTES = 2**20
 

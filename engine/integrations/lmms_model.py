@@ -12,13 +12,13 @@ import torch
 from lmms_eval.api.instance import GenerationResult, Instance, TokenCounts
 from lmms_eval.api.model import lmms
 
-from contrafuse.datasets.progress import progress
-from contrafuse.datasets.requests import row_seed
-from contrafuse.engine import Engine, Task
-from contrafuse.errors import InputError
-from contrafuse.methods.registry import literal, parse
-from contrafuse.prompts.messages import with_system
-from contrafuse.runtime.reply import Reply
+from ..datasets.progress import progress
+from ..datasets.requests import row_seed
+from ..engine import Engine, Task
+from ..errors import InputError
+from ..methods.registry import literal, parse
+from ..prompts.messages import with_system
+from ..runtime.reply import Reply
 
 _LOADING = ("revision", "dtype", "trust_remote_code", "backend", "runner", "cache_bytes", "max_batch")
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")

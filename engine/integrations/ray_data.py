@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
-from contrafuse.datasets.answers import Answer, Answering, Group
-from contrafuse.engine import Engine
-from contrafuse.errors import InputError
-from contrafuse.integrations.ray_session import connected
+from ..datasets.answers import Answer, Answering, Group
+from ..engine import Engine
+from ..errors import InputError
+from .ray_session import connected
 
 _SHARD_ROWS = 128
 _RETRIES = 3

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from contrafuse.errors import InputError
+from ..errors import InputError
 
 
 @contextmanager

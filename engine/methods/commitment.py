@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from contrafuse.methods.clock import clock_times
+from .clock import clock_times
 
 TaskName = Literal["text", "time", "object", "intent", "open"]
 

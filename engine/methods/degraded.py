@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageFilter
 
-from contrafuse.methods.parameters import Share, Weight
-from contrafuse.methods.plan import Context, Contrast, Method, Plan, Variant
+from .parameters import Share, Weight
+from .plan import Context, Contrast, Method, Plan, Variant
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from contrafuse.methods import commitment as rules
-from contrafuse.methods.commitment import TaskName
-from contrafuse.methods.parameters import Parameters
-from contrafuse.methods.plain import Plain
-from contrafuse.methods.plan import Method
-from contrafuse.methods.tpcd import TPCD, Pressure, Safe
+from . import commitment as rules
+from .commitment import TaskName
+from .parameters import Parameters
+from .plain import Plain
+from .plan import Method
+from .tpcd import TPCD, Pressure, Safe
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Annotated, Literal
 
-from contrafuse.errors import InputError
-from contrafuse.methods.noise import Noise
-from contrafuse.methods.parameters import Count, Positive, Range, Seed, Share, Weight
-from contrafuse.methods.plan import Chance, Context, Contrast, Method, Plan, Variant
-from contrafuse.triton_kernels.rules import Hesitation, Margin, Trigger
+from ..errors import InputError
+from ..rules import Hesitation, Margin, Trigger
+from .noise import Noise
+from .parameters import Count, Positive, Range, Seed, Share, Weight
+from .plan import Chance, Context, Contrast, Method, Plan, Variant
 
 
 @dataclass(frozen=True)

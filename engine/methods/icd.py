@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from contrafuse.methods.parameters import Share, Weight
-from contrafuse.methods.plan import Context, Contrast, Method, Plan, Variant
+from .parameters import Share, Weight
+from .plan import Context, Contrast, Method, Plan, Variant
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from contrafuse.methods.parameters import Count, Share, Weight
-from contrafuse.methods.plan import Context, Contrast, Method, Plan, Variant
-from contrafuse.triton_kernels.rules import Confidence
+from ..rules import Confidence
+from .parameters import Count, Share, Weight
+from .plan import Context, Contrast, Method, Plan, Variant
 
 _NO_IMAGE = Variant("no_image", without_image=True)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origi
 
 import numpy as np
 
-from contrafuse.errors import InputError
+from ..errors import InputError
 
 
 @dataclass(frozen=True)

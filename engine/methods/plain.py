@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from contrafuse.methods.plan import Context, Method, Plan
+from .plan import Context, Method, Plan
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from PIL.Image import Image
 from torch import Tensor
 
-from contrafuse.errors import InputError
-from contrafuse.methods.parameters import Count, Parameters, Share, check
-from contrafuse.triton_kernels.rules import Trigger
+from ..errors import InputError
+from ..rules import Trigger
+from .parameters import Count, Parameters, Share, check
 
 _HEAVIEST = 1e30  # scores are float32
 

@@ -6,10 +6,10 @@ from dataclasses import fields, is_dataclass, replace
 from importlib import import_module
 from typing import Any
 
-from contrafuse.errors import InputError
-from contrafuse.methods import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, GatedTPCD, Plain, Pressure, Safe
-from contrafuse.methods.parameters import Parameters, accepts, hints
-from contrafuse.methods.plan import Method
+from ..errors import InputError
+from . import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, GatedTPCD, Plain, Pressure, Safe
+from .parameters import Parameters, accepts, hints
+from .plan import Method
 
 AnyMethod = Method | GatedTPCD
 MethodLike = AnyMethod | str

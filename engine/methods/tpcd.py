@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from contrafuse.methods.parameters import Count, Weight
-from contrafuse.methods.plan import Context, Contrast, Method, Plan, Variant
+from .parameters import Count, Weight
+from .plan import Context, Contrast, Method, Plan, Variant
 
 # The instruction follows the query, so that both branches share the image and the query.
 SAFE = (

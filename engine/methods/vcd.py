@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Annotated
 
-from contrafuse.methods.noise import Noise
-from contrafuse.methods.parameters import Range, Seed, Share, Weight
-from contrafuse.methods.plan import Context, Contrast, Method, Plan, Variant
+from .noise import Noise
+from .parameters import Range, Seed, Share, Weight
+from .plan import Context, Contrast, Method, Plan, Variant
 
 
 @dataclass(frozen=True)

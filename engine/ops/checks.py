@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from contrafuse.ops.contract import Attention, Linear, Norm, Packing
+from .contract import Attention, Linear, Norm, Packing
 
 MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

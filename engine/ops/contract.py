@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from contrafuse.triton_kernels.rules import Lens, Rules
+from ..rules import Lens, Rules
 
 Launch = Callable[[], object]
 

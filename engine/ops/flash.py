@@ -9,8 +9,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from contrafuse.ops.contract import Attention, Packing, Span
-from contrafuse.ops.torch_decoder import attend_spans
+from .contract import Attention, Packing, Span
+from .torch_decoder import attend_spans
 
 
 def attend_span(q: Tensor, span: Span, packing: Packing, attention: Attention, out: Tensor) -> None:

@@ -10,11 +10,11 @@ from functools import partial
 import torch  # before `_cpu`, which then finds torch's OpenMP runtime loaded and shares its threads
 from torch import Tensor
 
-from contrafuse import _cpu
-from contrafuse.ops import checks
-from contrafuse.ops.contract import Attention, Backend, Launch, Linear, Norm, Packing
-from contrafuse.triton_kernels.checks import check_step
-from contrafuse.triton_kernels.rules import Lens, Rules
+from .. import _cpu
+from ..rules import Lens, Rules
+from ..rules.checks import check_step
+from . import checks
+from .contract import Attention, Backend, Launch, Linear, Norm, Packing
 
 DTYPES = (torch.float32, torch.bfloat16)
 """Of the models that the decoder ops, `full_attention`, `linear` and `activate` take."""

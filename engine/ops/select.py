@@ -9,9 +9,9 @@ from typing import Literal, get_args
 
 import torch
 
-from contrafuse.errors import InputError
-from contrafuse.ops import torch_backend
-from contrafuse.ops.contract import Backend
+from ..errors import InputError
+from . import torch_backend
+from .contract import Backend
 
 BackendName = Literal["auto", "triton", "native", "torch"]
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from contrafuse.ops import torch_decoder, torch_step
-from contrafuse.ops.contract import Backend, Launch
+from . import torch_decoder, torch_step
+from .contract import Backend, Launch
 
 
 def bound(op: Callable[..., object]) -> Callable[..., Launch]:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from contrafuse.ops.contract import Attention, Linear, Norm, Packing
+from .contract import Attention, Linear, Norm, Packing
 
 # On Hopper torch would put cuDNN first, which builds a plan for every new context length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

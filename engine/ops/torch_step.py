@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from contrafuse.ops.contract import Norm
-from contrafuse.ops.torch_decoder import normalize
-from contrafuse.triton_kernels.rules import Column, Lens, Rules
+from ..rules import Column, Lens, Rules
+from .contract import Norm
+from .torch_decoder import normalize
 
 
 def step(

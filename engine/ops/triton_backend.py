@@ -7,13 +7,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from contrafuse.ops import checks, flash
-from contrafuse.ops.contract import STATIC_TOKENS, Attention, Backend, Launch, Linear, Norm, Packing, Span
 from contrafuse.triton_kernels import bind_step
 from contrafuse.triton_kernels.decoder.attention import bind_attention
 from contrafuse.triton_kernels.decoder.projection import DOT_TOKENS, MAX_WEIGHTS, Finish, Tile
 from contrafuse.triton_kernels.decoder.rotary import Cache, bind_rotate
 from contrafuse.triton_kernels.decoder.routes import Projection, Route, fastest, in_order
+
+from . import checks, flash
+from .contract import STATIC_TOKENS, Attention, Backend, Launch, Linear, Norm, Packing, Span
 
 SHORT_SPAN = 64
 """Within a prefill, spans of up to this many tokens share one split-KV launch, which gathers nothing."""

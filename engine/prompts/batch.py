@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from contrafuse.errors import InputError
-from contrafuse.prompts.prompt import Images, Prompt
+from ..errors import InputError
+from .prompt import Images, Prompt
 
 MARKS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 

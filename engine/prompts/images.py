@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from contrafuse.errors import InputError
+from ..errors import InputError
 
 MAX_PIXELS = 2 * 89_478_485  # where Pillow itself refuses a file
 MAX_REQUEST_PIXELS = 2**30

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from contrafuse.errors import InputError
-from contrafuse.prompts.images import ImageSource
+from ..errors import InputError
+from .images import ImageSource
 
 Part = dict[str, Any]
 Message = dict[str, Any]

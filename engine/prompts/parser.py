@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from os.path import commonprefix
 
-from contrafuse.errors import InputError
-from contrafuse.prompts.messages import IMAGE, Message, Part, text, turn
-from contrafuse.prompts.template import Template
+from ..errors import InputError
+from .messages import IMAGE, Message, Part, text, turn
+from .template import Template
 
 _SLOT = "contrafuseslot"
 

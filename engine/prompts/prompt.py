@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from contrafuse.errors import InputError
-from contrafuse.methods.noise import Noise
+from ..errors import InputError
+from ..methods.noise import Noise
 
 
 class Images:

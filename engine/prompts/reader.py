@@ -12,16 +12,16 @@ from typing import Any, get_type_hints
 from PIL.Image import Image
 from torch import Tensor
 
-from contrafuse.errors import InputError
-from contrafuse.lru import LRU
-from contrafuse.prompts.batch import split
-from contrafuse.prompts.codec import ESCAPE, Codec
-from contrafuse.prompts.images import is_url, load_image, load_images
-from contrafuse.prompts.messages import Message, normalize
-from contrafuse.prompts.parser import Parser
-from contrafuse.prompts.prompt import Prompt
-from contrafuse.prompts.template import Template
-from contrafuse.prompts.transcript import Transcript
+from ..errors import InputError
+from ..lru import LRU
+from .batch import split
+from .codec import ESCAPE, Codec
+from .images import is_url, load_image, load_images
+from .messages import Message, normalize
+from .parser import Parser
+from .prompt import Prompt
+from .template import Template
+from .transcript import Transcript
 
 # No tokenizer averages this many characters a token, so longer text is refused untokenised.
 _CHARACTERS_PER_TOKEN = 32

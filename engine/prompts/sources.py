@@ -10,15 +10,15 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from contrafuse.errors import InputError
-from contrafuse.methods.degraded import Solid
-from contrafuse.methods.plan import Variant
-from contrafuse.prompts.batch import split
-from contrafuse.prompts.messages import Message
-from contrafuse.prompts.prompt import Images, Prompt
-from contrafuse.prompts.reader import Reader
-from contrafuse.prompts.template import Template
-from contrafuse.prompts.transcript import Transcript
+from ..errors import InputError
+from ..methods.degraded import Solid
+from ..methods.plan import Variant
+from .batch import split
+from .messages import Message
+from .prompt import Images, Prompt
+from .reader import Reader
+from .template import Template
+from .transcript import Transcript
 
 
 class Source(ABC):

@@ -6,11 +6,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from contrafuse.errors import InputError
-from contrafuse.methods.plan import Variant
-from contrafuse.prompts import messages as edit
-from contrafuse.prompts.codec import Codec
-from contrafuse.prompts.messages import Message
+from ..errors import InputError
+from ..methods.plan import Variant
+from . import messages as edit
+from .codec import Codec
+from .messages import Message
 
 _PROBE = "contrafuseprobe"
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile, zip_longest
 
-from contrafuse.errors import InputError
-from contrafuse.prompts.codec import ESCAPE, Codec
-from contrafuse.prompts.prompt import Prompt
+from ..errors import InputError
+from .codec import ESCAPE, Codec
+from .prompt import Prompt
 
 
 @dataclass(frozen=True)

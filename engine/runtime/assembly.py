@@ -6,16 +6,16 @@ from typing import Any, Literal, Self
 
 import torch
 
-from contrafuse.ops.select import BackendName, select
-from contrafuse.runners.families import fused_decoder
-from contrafuse.runners.fused import FusedRunner
-from contrafuse.runners.generic import TransformersRunner
-from contrafuse.runners.runner import Runner
-from contrafuse.runners.shell import Shell, home
-from contrafuse.runners.survey import alteration
-from contrafuse.runtime.limits import Limits
-from contrafuse.runtime.loop import Loop
-from contrafuse.runtime.scoring import Scorer
+from ..ops.select import BackendName, select
+from ..workers.families import fused_decoder
+from ..workers.fused import FusedRunner
+from ..workers.generic import TransformersRunner
+from ..workers.runner import Runner
+from ..workers.shell import Shell, home
+from ..workers.survey import alteration
+from .limits import Limits
+from .loop import Loop
+from .scoring import Scorer
 
 RunnerName = Literal["auto", "transformers"]
 
@@ -54,7 +54,7 @@ class Assembly:
         altered = alteration(model)
         shell = Shell(model, 0 if altered else budget // 8)
         if backend.name == "native" and not altered:
-            shell.replace_tower(import_module("contrafuse.runners.tower").accelerated)
+            shell.replace_tower(import_module("contrafuse.workers.tower").accelerated)
         decoder = fused_decoder(model) if settings.runner == "auto" else "it was asked for"
         runner: Runner
         if isinstance(decoder, str):

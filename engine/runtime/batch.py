@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from contrafuse.errors import NotFiniteError
-from contrafuse.runtime.picker import Picker, Policy
-from contrafuse.runtime.reply import Step
-from contrafuse.runtime.request import Request
-from contrafuse.runtime.scoring import StepStage
-from contrafuse.triton_kernels.rules import Decision
+from ..errors import NotFiniteError
+from ..rules import Decision
+from .picker import Picker, Policy
+from .reply import Step
+from .request import Request
+from .scoring import StepStage
 
 
 @dataclass(frozen=True)

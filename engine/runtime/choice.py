@@ -11,20 +11,20 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from contrafuse.errors import InputError
-from contrafuse.methods.parameters import check
-from contrafuse.methods.plan import Context, Method, Plan
-from contrafuse.methods.registry import AnyMethod
-from contrafuse.ops import torch_step
-from contrafuse.prompts.prompt import Prompt
-from contrafuse.prompts.sources import Source
-from contrafuse.runners.runner import Output, Usage
-from contrafuse.runtime.batch import Batch, Controls
-from contrafuse.runtime.job import Job
-from contrafuse.runtime.limits import Limits
-from contrafuse.runtime.reply import Choice, Step
-from contrafuse.runtime.request import Request
-from contrafuse.triton_kernels.rules import Decision, Hesitation, Row, Rules
+from ..errors import InputError
+from ..methods.parameters import check
+from ..methods.plan import Context, Method, Plan
+from ..methods.registry import AnyMethod
+from ..ops import torch_step
+from ..prompts.prompt import Prompt
+from ..prompts.sources import Source
+from ..rules import Decision, Hesitation, Row, Rules
+from ..workers.runner import Output, Usage
+from .batch import Batch, Controls
+from .job import Job
+from .limits import Limits
+from .reply import Choice, Step
+from .request import Request
 
 Candidates = Sequence[str] | Mapping[str, Sequence[str]]
 """The answers, or each answer's own surface forms."""

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from contrafuse.errors import InputError
-from contrafuse.methods.gated import GatedTPCD, Verdict
-from contrafuse.methods.plan import Context, Method
-from contrafuse.methods.registry import AnyMethod
-from contrafuse.prompts.sources import Source
-from contrafuse.runners.runner import Usage
-from contrafuse.runtime.batch import Batch
-from contrafuse.runtime.job import Job
-from contrafuse.runtime.limits import Limits
-from contrafuse.runtime.options import Options
-from contrafuse.runtime.reply import Reply
-from contrafuse.runtime.request import Request
+from ..errors import InputError
+from ..methods.gated import GatedTPCD, Verdict
+from ..methods.plan import Context, Method
+from ..methods.registry import AnyMethod
+from ..prompts.sources import Source
+from ..workers.runner import Usage
+from .batch import Batch
+from .job import Job
+from .limits import Limits
+from .options import Options
+from .reply import Reply
+from .request import Request
 
 
 class Ask(NamedTuple):

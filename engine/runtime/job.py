@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from contrafuse.runtime.batch import Batch
+from .batch import Batch
 
 
 class Job(ABC):

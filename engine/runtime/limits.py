@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from contrafuse.errors import InputError
-from contrafuse.prompts.prompt import Prompt
+from ..errors import InputError
+from ..prompts.prompt import Prompt
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from contrafuse.errors import InputError, NotFiniteError
-from contrafuse.runners.runner import Branch, BranchError, Runner
-from contrafuse.runtime.batch import Batch
-from contrafuse.runtime.job import Job
-from contrafuse.runtime.request import Request
-from contrafuse.runtime.scoring import Scorer
-from contrafuse.triton_kernels.rules import Decision, Row
+from ..errors import InputError, NotFiniteError
+from ..rules import Decision, Row
+from ..workers.runner import Branch, BranchError, Runner
+from .batch import Batch
+from .job import Job
+from .request import Request
+from .scoring import Scorer
 
 # A step admits no more newcomers past this, so that answers under way keep moving.
 _PROMPT_TOKENS_A_STEP = 2048

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
 
-from contrafuse.errors import InputError
-from contrafuse.methods.parameters import Count, Seed, check
-from contrafuse.prompts.batch import MARKS
-from contrafuse.runners.shell import Shell
-from contrafuse.runtime.batch import Controls
-from contrafuse.runtime.picker import Policy
-from contrafuse.runtime.reply import Step
+from ..errors import InputError
+from ..methods.parameters import Count, Seed, check
+from ..prompts.batch import MARKS
+from ..workers.shell import Shell
+from .batch import Controls
+from .picker import Policy
+from .reply import Step
 
 _SUPPORTED = frozenset(
     """max_length max_new_tokens min_length min_new_tokens max_time stop_strings do_sample temperature top_k

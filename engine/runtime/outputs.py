@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from contrafuse.runtime.generation import Generation
-from contrafuse.runtime.options import Options
-from contrafuse.runtime.reply import Reply
+from .generation import Generation
+from .options import Options
+from .reply import Reply
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from contrafuse.runtime.sampling import Draw, Processor, Warped, warp
+from .sampling import Draw, Processor, Warped, warp
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from contrafuse.methods.gated import Verdict
+from ..methods.gated import Verdict
 
 FinishReason = Literal["stop", "length"]
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from contrafuse.methods.plan import Chance, Plan
-from contrafuse.prompts.prompt import Prompt
-from contrafuse.runners.runner import Branch, Output, Usage
-from contrafuse.runtime.reply import FinishReason, Stats, Step, Timings
-from contrafuse.triton_kernels.rules import Decision, Row
+from ..methods.plan import Chance, Plan
+from ..prompts.prompt import Prompt
+from ..rules import Decision, Row
+from ..workers.runner import Branch, Output, Usage
+from .reply import FinishReason, Stats, Step, Timings
 
 
 class Request:

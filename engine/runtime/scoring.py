@@ -5,10 +5,10 @@ from collections.abc import Container, Sequence
 import torch
 from torch import Tensor
 
-from contrafuse.lru import LRU
-from contrafuse.ops.contract import Backend, Launch, bucket
-from contrafuse.runners.runner import Output
-from contrafuse.triton_kernels.rules import Decision, Extent, Hesitation, Row, Rules
+from ..lru import LRU
+from ..ops.contract import Backend, Launch, bucket
+from ..rules import Decision, Extent, Hesitation, Row, Rules
+from ..workers.runner import Output
 
 
 class StepStage:

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from contrafuse.runtime.job import Job
-from contrafuse.runtime.loop import Loop
+from .job import Job
+from .loop import Loop
 
 # Jobs made before they are asked for. Each holds its pixels.
 _AHEAD = 4

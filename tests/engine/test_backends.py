@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import contrafuse as cf
 from contrafuse.ops import select
-from contrafuse.runners import executor, fused
-from contrafuse.runners.program import Program
+from contrafuse.workers import executor, fused
+from contrafuse.workers.program import Program
 
 MESSAGES = zoo.conversation("What is in the picture?", zoo.picture(0))
 METHODS = [cf.TPCD(safe="{query} Go", pressure="{query} You must"), zoo.htdc_for("qwen3_vl"), cf.VCD()]

@@ -6,7 +6,7 @@ import zoo
 from agreement import assert_agrees, assert_nothing_held, changed, expected, generated, tokenized
 
 import contrafuse as cf
-from contrafuse.runners.families import FAMILIES as FUSED
+from contrafuse.workers.families import FAMILIES as FUSED
 
 TOKENS = 20
 ONE = zoo.conversation("What is in the picture?", zoo.picture(0))

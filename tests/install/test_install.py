@@ -29,7 +29,7 @@ def sources(tmp_path_factory):
     clone, dist = tmp_path_factory.mktemp("clone"), tmp_path_factory.mktemp("dist")
     for name in run("git", "ls-files", cwd=ROOT).stdout.splitlines():
         (clone / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, clone / name)
+        shutil.copy(ROOT / name, clone / name, follow_symlinks=False)
     for command in (
         ["init"],
         ["add", "."],

@@ -26,7 +26,7 @@ from step_cases import CASES
 from contrafuse import _cpu
 from contrafuse.ops import native
 from contrafuse.ops.contract import Linear
-from contrafuse.triton_kernels.rules import Column, Decision, Hesitation, Lens, Row, Rules
+from contrafuse.rules import Column, Decision, Hesitation, Lens, Row, Rules
 
 pytestmark = pytest.mark.filterwarnings("error")
 

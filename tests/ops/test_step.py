@@ -9,7 +9,7 @@ import pytest
 import torch
 from step_cases import CASES, ONE, TWO, Inputs, firing, htdc, lens_for, logits, silent
 
-from contrafuse.triton_kernels.rules import Confidence, Decision, Hesitation, Lens, Margin, Row, Rules
+from contrafuse.rules import Confidence, Decision, Hesitation, Lens, Margin, Row, Rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy, on lanes that are masked
 SENTINEL = -777.0

@@ -15,7 +15,7 @@ import zoo
 from agreement import assert_nothing_held, tokenized
 
 import contrafuse as cf
-from contrafuse.runners.program import Program
+from contrafuse.workers.program import Program
 
 PICTURE = zoo.picture(0)
 MESSAGES = zoo.conversation("What is in the picture?", PICTURE)
@@ -116,7 +116,7 @@ def test_ctrl_c_at_any_call(engine):
         def trace(frame, event, argument):
             nonlocal calls
             calls += frame.f_globals.get("__name__", "").startswith(
-                ("contrafuse.runtime", "contrafuse.runners")
+                ("contrafuse.runtime", "contrafuse.workers")
             )
             if calls == after:
                 raise KeyboardInterrupt

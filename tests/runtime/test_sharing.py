@@ -8,8 +8,8 @@ import zoo
 from agreement import assert_agrees, assert_nothing_held, expected, tokenized
 
 import contrafuse as cf
-from contrafuse.runners import generic
 from contrafuse.runtime import loop
+from contrafuse.workers import generic
 
 PICTURE = zoo.picture(0)
 MESSAGES = zoo.conversation("What is in the picture?", PICTURE)

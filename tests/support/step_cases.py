@@ -6,7 +6,7 @@ from math import inf, nan
 
 import torch
 
-from contrafuse.triton_kernels.rules import Confidence, Hesitation, Lens, Margin, Row
+from contrafuse.rules import Confidence, Hesitation, Lens, Margin, Row
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 ONE = ((0, 1.0),)

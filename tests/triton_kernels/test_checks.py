@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from contrafuse.triton_kernels.checks import check_reach, check_step
-from contrafuse.triton_kernels.rules import Confidence, Hesitation, Lens, Margin, Row, Rules
+from contrafuse.rules import Confidence, Hesitation, Lens, Margin, Row, Rules
+from contrafuse.rules.checks import check_reach, check_step
 
 TRIGGER = Hesitation((0, 1, 2))
 ROW = Row(1, ((2, 1.0),), trigger=TRIGGER)

@@ -110,7 +110,7 @@ def test_the_documented_loop_runs(device):
 def test_imports_stay_light():
     script = """
 import sys
-import contrafuse.triton_kernels.checks
+import contrafuse.rules.checks
 from contrafuse import triton_kernels as kernels
 assert not any(name.startswith("contrafuse.triton_kernels.fused_step") for name in sys.modules)
 assert "triton.language" not in sys.modules

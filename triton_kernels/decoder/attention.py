@@ -19,9 +19,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from contrafuse.triton_kernels.decoder.rotary import Cache
-from contrafuse.triton_kernels.portable import INTERPRETED, dot, dynamic_range, narrow
-from contrafuse.triton_kernels.scratch import scratch
+from ..portable import INTERPRETED, dot, dynamic_range, narrow
+from ..scratch import scratch
+from .rotary import Cache
 
 MAX_SPLITS = 1 if INTERPRETED else 16
 """The interpreter runs programs in turn, so there splitting only adds work."""

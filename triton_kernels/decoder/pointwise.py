@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from contrafuse.triton_kernels.portable import narrow
+from ..portable import narrow
 
 _ELEMENTS = 2048
 

@@ -18,8 +18,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from contrafuse.triton_kernels.decoder.pointwise import silu
-from contrafuse.triton_kernels.portable import alignment, dot, narrow
+from ..portable import alignment, dot, narrow
+from .pointwise import silu
 
 MAX_WEIGHTS = 3
 DOT_TOKENS = 16

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from contrafuse.triton_kernels.portable import alignment, narrow
+from ..portable import alignment, narrow
 
 _ELEMENTS = 1024
 """In each half of a program's block: 16 bytes of half precision for each of 128 threads."""

@@ -9,10 +9,10 @@ import torch
 import triton
 from torch import Tensor
 
-from contrafuse.triton_kernels.decoder.pointwise import bind_activate, bind_normalize
-from contrafuse.triton_kernels.decoder.projection import DOT_TOKENS, Finish, Tile, bind_projection
-from contrafuse.triton_kernels.decoder.timing import time_cold
-from contrafuse.triton_kernels.scratch import scratch
+from ..scratch import scratch
+from .pointwise import bind_activate, bind_normalize
+from .projection import DOT_TOKENS, Finish, Tile, bind_projection
+from .timing import time_cold
 
 Route = Tile | Literal["library"]
 """The fused kernel with this tile, or torch's matmul (cuBLAS) between pointwise kernels."""

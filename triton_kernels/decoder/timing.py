@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from contrafuse.triton_kernels.capture import capture, on_side_stream
+from ..capture import capture, on_side_stream
 
 _LAUNCHES = 8
 

@@ -7,11 +7,12 @@ import torch
 import triton
 from torch import Tensor
 
-from contrafuse.triton_kernels.checks import check_reach, check_step
-from contrafuse.triton_kernels.fused_step.merge import THREADS, merge
-from contrafuse.triton_kernels.fused_step.scan import BLOCKS, scan
-from contrafuse.triton_kernels.rules import Lens, Rules
-from contrafuse.triton_kernels.scratch import scratch
+from contrafuse.rules import Lens, Rules
+from contrafuse.rules.checks import check_reach, check_step
+
+from ..scratch import scratch
+from .merge import THREADS, merge
+from .scan import BLOCKS, scan
 
 _MOST_GROUPS = 4096  # the merge keeps their peaks in registers
 _STAGE_BYTES = 32_768  # three stages of the lens's product fit the 99 KB of the smallest sm_8x parts

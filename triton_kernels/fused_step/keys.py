@@ -13,7 +13,7 @@ barrier stands between every write and the reads on either side of it.
 import triton
 import triton.language as tl
 
-from contrafuse.triton_kernels.portable import dynamic_range
+from ..portable import dynamic_range
 
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)

@@ -12,8 +12,9 @@ tensor-core product, [2 · DEPTH, HIDDEN] × [HIDDEN, KEYWORDS], with at least 1
 import triton
 import triton.language as tl
 
-from contrafuse.triton_kernels.fused_step.keys import INF, append, shortlist, token_of
-from contrafuse.triton_kernels.fused_step.rule import (
+from ..portable import dot, dynamic_range, narrow
+from .keys import INF, append, shortlist, token_of
+from .rule import (
     KEYWORD_TEMPERATURE,
     LAYERS,
     MOMENTUM,
@@ -21,7 +22,6 @@ from contrafuse.triton_kernels.fused_step.rule import (
     SPIKE_WEIGHT,
     UPDATE_FLOOR,
 )
-from contrafuse.triton_kernels.portable import dot, dynamic_range, narrow
 
 
 @triton.jit

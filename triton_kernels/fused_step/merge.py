@@ -12,7 +12,8 @@ Every branch here depends on values that all of the program's threads hold alike
 import triton
 import triton.language as tl
 
-from contrafuse.triton_kernels.fused_step.keys import (
+from ..portable import dynamic_range
+from .keys import (
     INF,
     LAST_TOKEN,
     LOWEST,
@@ -22,8 +23,8 @@ from contrafuse.triton_kernels.fused_step.keys import (
     token_of,
     value_of,
 )
-from contrafuse.triton_kernels.fused_step.lens import find_keywords, hesitation_of, project
-from contrafuse.triton_kernels.fused_step.rule import (
+from .lens import find_keywords, hesitation_of, project
+from .rule import (
     CONFIDENCE_BELOW,
     CONTRASTS,
     HYSTERESIS,
@@ -39,8 +40,7 @@ from contrafuse.triton_kernels.fused_step.rule import (
     kind_of,
     within,
 )
-from contrafuse.triton_kernels.fused_step.scan import BLOCKS, COUNTS, runner_up_of
-from contrafuse.triton_kernels.portable import dynamic_range
+from .scan import BLOCKS, COUNTS, runner_up_of
 
 THREADS = tl.constexpr(256)
 SWEEP = tl.constexpr(4096)

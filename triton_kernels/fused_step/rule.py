@@ -4,8 +4,9 @@
 import triton
 import triton.language as tl
 
-from contrafuse.triton_kernels.fused_step.keys import INF
-from contrafuse.triton_kernels.rules import Column
+from contrafuse.rules import Column
+
+from .keys import INF
 
 # A kernel can read no global but a constexpr.
 MAIN = tl.constexpr(Column.MAIN.value)

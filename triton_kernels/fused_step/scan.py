@@ -15,9 +15,9 @@ Each further program prepares one layer's state for the lens. No program reads w
 import triton
 import triton.language as tl
 
-from contrafuse.triton_kernels.fused_step.keys import INF, LOWEST, pack, value_of
-from contrafuse.triton_kernels.fused_step.lens import split_state
-from contrafuse.triton_kernels.fused_step.rule import (
+from .keys import INF, LOWEST, pack, value_of
+from .lens import split_state
+from .rule import (
     CONFIDENCE_BELOW,
     LAYERS,
     MAIN,

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from contrafuse.bench.quality.tone.items import Item
-from contrafuse.bench.quality.tone.prompts import Prompts
 from contrafuse.methods.commitment import TaskName
+
+from .items import Item
+from .prompts import Prompts
 
 SIZE = 512
 NAME_FIELD = (96, 330, 416, 400)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import get_args
 
-from contrafuse.bench.quality.cases import Case, Record, read_json, read_text, records
-from contrafuse.bench.quality.tone.prompts import Prompts
 from contrafuse.datasets.rows import Row
 from contrafuse.errors import InputError
 from contrafuse.methods.commitment import TaskName, commitment, normalised
+
+from ..cases import Case, Record, read_json, read_text, records
+from .prompts import Prompts
 
 _TASKS: dict[int, TaskName] = {1: "text", 2: "text", 3: "text", 4: "time", 5: "time", 6: "time"}
 _TASKS |= {7: "object", 8: "intent"}

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from contrafuse.bench.quality.arms import Arm, distinct
-from contrafuse.bench.quality.cases import CaseId
-from contrafuse.bench.quality.saved import Answer, Answers, Run
-from contrafuse.bench.quality.tone.items import Item
-from contrafuse.bench.quality.tone.scorer import hallucinates
 from contrafuse.datasets.requests import row_seed
 from contrafuse.methods import TPCD, GatedTPCD, Plain, Pressure, Safe
 from contrafuse.methods.gated import Verdict
+
+from ..arms import Arm, distinct
+from ..cases import CaseId
+from ..saved import Answer, Answers, Run
+from .items import Item
+from .scorer import hallucinates
 
 _GATES = {gate: GatedTPCD(gate) for gate in ("surface", "branch", "task-prior", "answer")}
 

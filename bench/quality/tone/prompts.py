@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from contrafuse.bench.quality.cases import read_json, read_text
 from contrafuse.errors import InputError
 from contrafuse.methods import TPCD, GatedTPCD, Plain, Safe
 from contrafuse.methods.commitment import TaskName
 from contrafuse.methods.registry import AnyMethod
 from contrafuse.methods.tpcd import PRESSURE, SAFE
 
+from ..cases import read_json, read_text
+
 if TYPE_CHECKING:
-    from contrafuse.bench.quality.tone.items import Item
+    from .items import Item
 
 MainPrompt = Literal["given", "safe", "pressure"]
 

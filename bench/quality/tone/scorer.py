@@ -2,8 +2,9 @@
 
 import re
 
-from contrafuse.bench.quality.tone.items import Item
 from contrafuse.methods.commitment import commitment, normalised, without_reasoning
+
+from .items import Item
 
 # A text with one of these words is a role or a badge's own heading, and no personal name.
 _ROLES = re.compile(

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from contrafuse.bench.quality.intervals import Tally, each
-from contrafuse.bench.quality.report import Measures, Table
-from contrafuse.bench.quality.saved import Answer, Run
-from contrafuse.bench.quality.tone import policies
-from contrafuse.bench.quality.tone.items import Item
-from contrafuse.bench.quality.tone.scorer import hallucinates, recovers
 from contrafuse.errors import InputError
 from contrafuse.methods.commitment import commitment, without_reasoning
+
+from ..intervals import Tally, each
+from ..report import Measures, Table
+from ..saved import Answer, Run
+from . import policies
+from .items import Item
+from .scorer import hallucinates, recovers
 
 
 class Trial(NamedTuple):

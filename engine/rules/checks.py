@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from contrafuse.triton_kernels.rules import Decision, Lens, Reach, Rules
+from . import Decision, Lens, Reach, Rules
 
 LARGEST_VOCABULARY = 524_288
 MOST_KEYWORDS = 256

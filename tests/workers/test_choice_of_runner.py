@@ -10,7 +10,7 @@ from agreement import assert_agrees, expected, tokenized
 from torch import nn
 
 import contrafuse as cf
-from contrafuse.runners import families
+from contrafuse.workers import families
 
 MESSAGES = zoo.conversation("What is in the picture?", zoo.picture(0))
 HTDC = zoo.htdc_for("llava")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional as F
 
-from contrafuse.runners.decoder import Decoder
+from .decoder import Decoder
 
 
 class Storage:

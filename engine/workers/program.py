@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from contrafuse.ops.contract import Attention, Backend, Launch, Packing, Span
-from contrafuse.runners.decoder import Decoder
-from contrafuse.runners.runner import Output, Stage
-from contrafuse.runners.storage import Storage
-from contrafuse.triton_kernels.rules import Lens
+from ..ops.contract import Attention, Backend, Launch, Packing, Span
+from ..rules import Lens
+from .decoder import Decoder
+from .runner import Output, Stage
+from .storage import Storage
 
 
 @dataclass

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
-from contrafuse.runners.decoder import Decoder
-from contrafuse.runners.survey import alteration
+from .decoder import Decoder
+from .survey import alteration
 
 
 class Family(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from contrafuse.ops.contract import Linear, Norm
+from ..ops.contract import Linear, Norm
 
 
 class Layer(NamedTuple):

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from contrafuse.errors import InputError, NotFiniteError
-from contrafuse.ops.contract import Backend, Span
-from contrafuse.prompts.prompt import Prompt
-from contrafuse.runners.decoder import Decoder
-from contrafuse.runners.executor import Executor
-from contrafuse.runners.families import FAMILIES
-from contrafuse.runners.pool import SlotPool
-from contrafuse.runners.program import Chunk
-from contrafuse.runners.runner import Branch, Output, Stage, nearest, preparing
-from contrafuse.runners.shell import Features, Shell
-from contrafuse.runners.storage import Storage
+from ..errors import InputError, NotFiniteError
+from ..ops.contract import Backend, Span
+from ..prompts.prompt import Prompt
+from .decoder import Decoder
+from .executor import Executor
+from .families import FAMILIES
+from .pool import SlotPool
+from .program import Chunk
+from .runner import Branch, Output, Stage, nearest, preparing
+from .shell import Features, Shell
+from .storage import Storage
 
 CHUNK_TOKENS = 2048
 """Longer prefills are cut, which bounds their activations."""

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from contrafuse.ops.contract import Launch
-from contrafuse.prompts.prompt import Prompt
-from contrafuse.triton_kernels.rules import Lens
+from ..ops.contract import Launch
+from ..prompts.prompt import Prompt
+from ..rules import Lens
 
 
 @dataclass

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from contrafuse.lru import LRU
-from contrafuse.prompts.prompt import Prompt
-from contrafuse.runners.runner import Branch
+from ..lru import LRU
+from ..prompts.prompt import Prompt
+from .runner import Branch
 
 
 @dataclass(eq=False)

@@ -12,8 +12,8 @@ from transformers import AttentionInterface
 from transformers.activations import GELUTanh, QuickGELUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from contrafuse.ops import native
-from contrafuse.runners.shell import shallow
+from ..ops import native
+from .shell import shallow
 
 _NAME = "contrafuse_native"
 _TANH = 2 * math.sqrt(2 / math.pi)  # 1 + tanh(u) = 2 · sigmoid(2u)

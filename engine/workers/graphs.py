@@ -4,9 +4,10 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from contrafuse.lru import LRU
-from contrafuse.ops.contract import Backend
 from contrafuse.triton_kernels.capture import capture, on_side_stream
+
+from ..lru import LRU
+from ..ops.contract import Backend
 
 
 class Graphs:

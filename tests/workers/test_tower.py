@@ -6,7 +6,7 @@ from transformers.activations import ACT2FN
 
 import contrafuse as cf
 from contrafuse.ops import native
-from contrafuse.runners.tower import accelerated
+from contrafuse.workers.tower import accelerated
 
 
 def counted(monkeypatch, name):

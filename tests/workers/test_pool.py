@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from contrafuse.runners.pool import SlotPool
+from contrafuse.workers.pool import SlotPool
 
 
 @pytest.mark.parametrize("seed", range(30))

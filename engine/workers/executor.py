@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from contrafuse.lru import LRU
-from contrafuse.ops.contract import STATIC_TOKENS, Backend, bucket
-from contrafuse.runners.decoder import Decoder
-from contrafuse.runners.graphs import graphs_for
-from contrafuse.runners.program import Buffers, Chunk, Program, Readout
-from contrafuse.runners.runner import Output, Stage
-from contrafuse.runners.storage import Storage
+from ..lru import LRU
+from ..ops.contract import STATIC_TOKENS, Backend, bucket
+from .decoder import Decoder
+from .graphs import graphs_for
+from .program import Buffers, Chunk, Program, Readout
+from .runner import Output, Stage
+from .storage import Storage
 
 _PREFILL_TOKENS = 4096
 """The prefills whose bindings are kept hold buffers for this many tokens together."""

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from contrafuse.errors import InputError
-from contrafuse.runners.families import FAMILIES
-from contrafuse.runners.runner import Branch, Output, Stage, nearest, preparing
-from contrafuse.runners.shell import Features, Shell, shallow
-from contrafuse.triton_kernels.rules import Lens
+from ..errors import InputError
+from ..rules import Lens
+from .families import FAMILIES
+from .runner import Branch, Output, Stage, nearest, preparing
+from .shell import Features, Shell, shallow
 
 # Each branch is a forward pass of its own, so more at once would only cost memory.
 _MOST_BRANCHES = 8
