@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import InputError
 from .prompt import Images, Prompt
 
-MARKS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
 
 def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
@@ -30,11 +30,13 @@ def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
         raise InputError(
             f"attention_mask must have the shape {tuple(ids.shape)} and keep a token in every row"
         )
-    marks = {name: given.pop(name).cpu() for name in MARKS if name in given}
+    token_inputs = {name: given.pop(name).cpu() for name in TOKEN_INPUTS if name in given}
     rows = [tuple(row[kept].tolist()) for row, kept in zip(ids.cpu(), mask, strict=True)]
-    own_marks = [{name: mark[at, kept][None] for name, mark in marks.items()} for at, kept in enumerate(mask)]
+    row_inputs = [
+        {name: value[at, kept][None] for name, value in token_inputs.items()} for at, kept in enumerate(mask)
+    ]
     if not given:
-        return [Prompt(row, image_token, None, own) for row, own in zip(rows, own_marks, strict=True)]
+        return [Prompt(row, image_token, None, own) for row, own in zip(rows, row_inputs, strict=True)]
     if "pixel_values" not in given:
         raise InputError(f"{', '.join(given)}: not supported without pixel_values")
     if image_token is not None and not any(image_token in row for row in rows):
@@ -42,7 +44,7 @@ def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
 
     prompts = []
     shares = [given] if len(rows) == 1 else _shares(given, rows, image_token)
-    for row, share, own in zip(rows, shares, own_marks, strict=True):
+    for row, share, own in zip(rows, shares, row_inputs, strict=True):
         if share is None:
             prompts.append(Prompt(row, image_token))
             continue

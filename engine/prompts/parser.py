@@ -13,7 +13,7 @@ _SLOT = "contrafuseslot"
 
 @dataclass(frozen=True)
 class Parser:
-    """What a template writes around the texts of a conversation. `Transcript` checks what this finds."""
+    """What a template writes around the texts of a conversation. `Expansion` checks what this finds."""
 
     opening: str
     system: tuple[str, str] | None
@@ -33,9 +33,9 @@ class Parser:
             return template.codec.spell(template.codec.encode(rendered)).split(_SLOT)
 
         user, assistant, system = (turn(role, text(_SLOT)) for role in ("user", "assistant", "system"))
-        pictured = turn("user", IMAGE, text(_SLOT))
+        user_with_image = turn("user", IMAGE, text(_SLOT))
         *_, to_assistant, to_user, to_answer = text_only = around(user, assistant, user)
-        last = pictured if with_images else user
+        last = user_with_image if with_images else user
         try:
             with_system = around(system, user, assistant, last)
         except InputError:
@@ -43,7 +43,7 @@ class Parser:
         # Past answers and the next one may open differently, as with an empty thought.
         either = commonprefix([to_assistant, to_answer])  # noqa: RUF071 (not paths)
         controls = template.codec.controls.values()
-        after_image = around(pictured)[0].rpartition(placeholder)[2] if with_images else ""
+        after_image = around(user_with_image)[0].rpartition(placeholder)[2] if with_images else ""
         return cls(
             opening=around(user, assistant, last)[0],
             system=(with_system[0], with_system[1]) if len(with_system) == 5 else None,

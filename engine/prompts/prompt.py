@@ -60,7 +60,7 @@ class Prompt:
     ids: tuple[int, ...]
     image_token: int | None
     images: Images | None = None
-    marks: Mapping[str, Tensor] = field(default_factory=dict)
+    token_inputs: Mapping[str, Tensor] = field(default_factory=dict)
     """Inputs with one entry for each token, [1, tokens, ...]: token types, a cross-attention mask."""
 
     @cached_property
@@ -82,15 +82,16 @@ class Prompt:
     def inputs(self) -> dict[str, Any]:
         """A copy, in the form that a processor returns."""
         ids = torch.tensor([self.ids])
-        rest = {**self.marks, **(self.images.inputs if self.images else {})}
+        rest = {**self.token_inputs, **(self.images.inputs if self.images else {})}
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **copy.deepcopy(rest)}
 
     def with_ids(self, ids: tuple[int, ...]) -> "Prompt":
         """The same images among other text.
 
-        An image token takes its twin's marks, and a text token those of text after as many image tokens.
+        The n-th image token keeps its token inputs. A text token takes those of the text that
+        follows as many image tokens.
         """
-        if not self.marks:
+        if not self.token_inputs:
             return Prompt(ids, self.image_token, self.images)
         twins, blank = self.image_positions, len(self.ids)
         image_token = self.image_token if twins else None
@@ -104,8 +105,8 @@ class Prompt:
         for token in ids:
             sources.append(twins[seen] if token == image_token else text.get(seen, blank))
             seen += token == image_token
-        marks = {
-            name: torch.cat([mark, torch.zeros_like(mark[:, :1])], dim=1)[:, sources]
-            for name, mark in self.marks.items()
+        token_inputs = {
+            name: torch.cat([value, torch.zeros_like(value[:, :1])], dim=1)[:, sources]
+            for name, value in self.token_inputs.items()
         }
-        return Prompt(ids, self.image_token, self.images, marks)
+        return Prompt(ids, self.image_token, self.images, token_inputs)

@@ -16,12 +16,12 @@ from ..errors import InputError
 from ..lru import LRU
 from .batch import split
 from .codec import ESCAPE, Codec
+from .expansion import Expansion
 from .images import is_url, load_image, load_images
 from .messages import Message, normalize
 from .parser import Parser
 from .prompt import Prompt
 from .template import Template
-from .transcript import Transcript
 
 # No tokenizer averages this many characters a token, so longer text is refused untokenised.
 _CHARACTERS_PER_TOKEN = 32
@@ -38,7 +38,7 @@ class Reader:
         self.codec = Codec(processor.tokenizer, self._placeholder, self._template_source)
         self._image_token, self._context = image_token, context
         self._parsers: dict[tuple[bool, bool | None], Parser] = {}
-        self._processed: LRU[Transcript] = LRU(cache_bytes)
+        self._processed: LRU[Expansion] = LRU(cache_bytes)
         self._lock = Lock()
 
     def clear(self) -> None:
@@ -67,8 +67,8 @@ class Reader:
 
     def read(
         self, rendered: str, images: Sequence[Image], options: Mapping[str, Any]
-    ) -> tuple[Prompt, Transcript | None]:
-        """The processor's prompt, and its transcript unless the processor changes more than the images."""
+    ) -> tuple[Prompt, Expansion | None]:
+        """The processor's prompt, and its expansion unless the processor changes more than the images."""
         if len(rendered) > _CHARACTERS_PER_TOKEN * self._context:
             raise InputError(
                 f"the prompt has {len(rendered):,} characters, far more than the model's context of "
@@ -83,23 +83,23 @@ class Reader:
 
         prompt = self._process(rendered, images, options)
         try:
-            transcript = self._align(prompt, rendered)
+            expansion = self._align(prompt, rendered)
         except InputError:
             return prompt, None
-        rewritten = transcript.rewrite(rendered)
-        if transcript.tail or (rewritten.ids != prompt.ids and ESCAPE not in rendered):
+        rewritten = expansion.rewrite(rendered)
+        if expansion.tail or (rewritten.ids != prompt.ids and ESCAPE not in rendered):
             return prompt, None
         if key and prompt.images:
             size = sum(value.nbytes for value in prompt.images.inputs.values() if isinstance(value, Tensor))
             with self._lock:
-                self._processed.put(key, transcript, size)
-        return rewritten, transcript
+                self._processed.put(key, expansion, size)
+        return rewritten, expansion
 
-    def _align(self, prompt: Prompt, rendered: str) -> Transcript:
+    def _align(self, prompt: Prompt, rendered: str) -> Expansion:
         bos = self.processor.tokenizer.bos_token_id
-        return Transcript.align(prompt, rendered, self.codec, self._placeholder, bos)
+        return Expansion.align(prompt, rendered, self.codec, self._placeholder, bos)
 
-    def recover(self, prompt: Prompt) -> tuple[Template, list[Message], Transcript]:
+    def recover(self, prompt: Prompt) -> tuple[Template, list[Message], Expansion]:
         """The conversation behind some tokens, up to the last user's turn, and how it became them."""
         # The one common option that changes past turns: GLM then ends each of the user's with "/nothink".
         thinking = (False, None) if "enable_thinking" in self._template_source else (None,)
@@ -109,7 +109,7 @@ class Reader:
         self._parsers.clear()  # a template may print today's date
         return self._recover(prompt, None)
 
-    def _recover(self, prompt: Prompt, thinking: bool | None) -> tuple[Template, list[Message], Transcript]:
+    def _recover(self, prompt: Prompt, thinking: bool | None) -> tuple[Template, list[Message], Expansion]:
         options = {"add_generation_prompt": False} | (
             {} if thinking is None else {"enable_thinking": thinking}
         )

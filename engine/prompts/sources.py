@@ -14,11 +14,11 @@ from ..errors import InputError
 from ..methods.degraded import Solid
 from ..methods.plan import Variant
 from .batch import split
+from .expansion import Expansion
 from .messages import Message
 from .prompt import Images, Prompt
 from .reader import Reader
 from .template import Template
-from .transcript import Transcript
 
 
 class Source(ABC):
@@ -54,15 +54,15 @@ class Chat(Source):
         self._template = Template(reader.processor, reader.codec, chat_template_kwargs or {})
         self._messages, self._images = reader.load(messages, processor_kwargs or {})
         self._read = partial(reader.read, options=processor_kwargs or {})
-        self.given, self._transcript = self._read(self._template.render(self._messages), self._images)
+        self.given, self._expansion = self._read(self._template.render(self._messages), self._images)
 
     def query(self) -> str:
         return self._template.query(self._messages)
 
     def _varied(self, variant: Variant) -> Prompt:
         rendered = self._template.render(self._template.vary(self._messages, variant))
-        if self._transcript and not variant.image:
-            return self._transcript.rewrite(rendered)
+        if self._expansion and not variant.image:
+            return self._expansion.rewrite(rendered)
         images: Sequence[Image] = [] if variant.without_image else self._images
         return self._read(rendered, [variant.image(i.copy()) if variant.image else i for i in images])[0]
 
@@ -111,8 +111,8 @@ class Tokens(Source):
         try:
             prompt = self.given
             if replace(variant, image=None, pixels=None) != Variant(variant.name):
-                template, messages, transcript = self._parsed
-                prompt = transcript.rewrite(template.render(template.vary(messages, variant)))
+                template, messages, expansion = self._parsed
+                prompt = expansion.rewrite(template.render(template.vary(messages, variant)))
             if variant.image and prompt.images:
                 paint = self._painter(variant.image, prompt.images.inputs)
                 prompt = replace(prompt, images=Images(prompt.images, paint))
@@ -124,7 +124,7 @@ class Tokens(Source):
         return prompt
 
     @cached_property
-    def _parsed(self) -> tuple[Template, list[Message], Transcript]:
+    def _parsed(self) -> tuple[Template, list[Message], Expansion]:
         return self.reader().recover(self.given)
 
     def _painter(self, transform: object, inputs: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:

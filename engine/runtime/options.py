@@ -12,7 +12,7 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 
 from ..errors import InputError
 from ..methods.parameters import Count, Seed, check
-from ..prompts.batch import MARKS
+from ..prompts.batch import TOKEN_INPUTS
 from ..workers.shell import Shell
 from .batch import Controls
 from .picker import Policy
@@ -82,7 +82,7 @@ class Options:
         """What is left for the model itself."""
         for name in self.inputs:
             pictorial = _IMAGE_INPUT.search(name) and (name in shell.arguments or "video" in name)
-            if not pictorial and name not in ("input_ids", "attention_mask", "labels", *MARKS):
+            if not pictorial and name not in ("input_ids", "attention_mask", "labels", *TOKEN_INPUTS):
                 raise InputError(
                     f"{name} is not an option that contrafuse supports; check its spelling, or drop it"
                 )

@@ -106,7 +106,7 @@ class FusedRunner:
         seat.keys = list(prompt.ids)
         if prompt.images and prompt.image_positions:
             # The index is a trie, so keying the first image token keys all that follows.
-            seat.keys[prompt.image_positions[0]] = (prompt.images.key, *sorted(prompt.marks))
+            seat.keys[prompt.image_positions[0]] = (prompt.images.key, *sorted(prompt.token_inputs))
             if len(self.pool.match(seat.keys)) <= prompt.image_positions[-1]:
                 self._features(branch)
         positions = self._shell.positions(prompt).view(-1, len(prompt.ids))[-self._decoder.position_axes :]

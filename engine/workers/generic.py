@@ -133,7 +133,7 @@ class TransformersRunner:
         branch.usage.prefill_tokens += len(prompt.ids) - branch.cached
         inputs = {
             name: torch.cat([mark, mark[:, -1:].repeat_interleave(branch.room, dim=1)], dim=1)
-            for name, mark in prompt.marks.items()
+            for name, mark in prompt.token_inputs.items()
             if name in self._shell.arguments
         }
         if "position_ids" in self._shell.arguments:

@@ -50,7 +50,7 @@ class Shell:
     def positions(self, prompt: Prompt) -> Tensor:
         """[1, tokens], or [axes, 1, tokens] for M-RoPE. Later tokens count on from the last."""
         ids = torch.tensor([prompt.ids])
-        inputs = {**prompt.marks, **(prompt.images.untransformed if prompt.images else {})}
+        inputs = {**prompt.token_inputs, **(prompt.images.untransformed if prompt.images else {})}
         inputs = {k: v.cpu() if "pixel" not in k and isinstance(v, Tensor) else v for k, v in inputs.items()}
         inputs["attention_mask"] = torch.ones_like(ids)
         return self.model._prepare_position_ids_for_generation(ids, inputs)  # type: ignore[no-any-return]

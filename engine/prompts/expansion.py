@@ -11,7 +11,7 @@ from .prompt import Prompt
 
 
 @dataclass(frozen=True)
-class Transcript:
+class Expansion:
     """How a processor turned a rendered conversation into a prompt."""
 
     prompt: Prompt
@@ -19,7 +19,7 @@ class Transcript:
     placeholder: str
     lead: tuple[int, ...]
     """BOS tokens that the tokenizer added."""
-    expansions: Sequence[str]
+    replacements: Sequence[str]
     """What each image's placeholder became."""
     tail: str
     """What follows the conversation: a generation prompt, a prefilled answer."""
@@ -29,7 +29,7 @@ class Transcript:
     @classmethod
     def align(
         cls, prompt: Prompt, rendered: str, codec: Codec, placeholder: str, bos: int | None
-    ) -> "Transcript":
+    ) -> "Expansion":
         """Fails unless the prompt starts with `rendered`, but for its expanded images."""
         ids = codec.encode(rendered)
         added, own = (len(list(takewhile(lambda token: token == bos, x))) for x in (prompt.ids, ids))
@@ -44,10 +44,10 @@ class Transcript:
     def rewrite(self, rendered: str) -> Prompt:
         """The prompt of a conversation with the same images, or with none."""
         segments = (rendered.rstrip() if self.trimmed else rendered).split(self.placeholder)
-        expansions = self.expansions if len(segments) > 1 else []
-        expanded = "".join(a + b for a, b in zip_longest(segments, expansions, fillvalue=""))
+        replacements = self.replacements if len(segments) > 1 else []
+        expanded = "".join(a + b for a, b in zip_longest(segments, replacements, fillvalue=""))
         ids = self.lead + self.codec.encode(expanded + self.tail)
-        removed = self.expansions and not expansions
+        removed = self.replacements and not replacements
         return Prompt(ids, self.prompt.image_token) if removed else self.prompt.with_ids(ids)
 
 
@@ -59,13 +59,13 @@ def _match(
     if not actual.startswith(segments[0]):
         return None
     at = len(segments[0])
-    expansions = []
+    replacements = []
     for number, segment in enumerate(segments[1:], 2):
         # An expansion holds an image token, the last one holds the last, and none ends inside a tag.
         image = (actual.rfind if number == len(segments) else actual.find)(token, at)
         skip = re.compile(rf"(?><[^<>\s{ESCAPE}]+>|.)*?(?={re.escape(segment)})", re.DOTALL)
         if image < 0 or not (found := skip.match(actual, image + len(token))):
             return None
-        expansions.append(actual[at : found.end()])
+        replacements.append(actual[at : found.end()])
         at = found.end() + len(segment)
-    return None if token in actual[at:] else (expansions, actual[at:])
+    return None if token in actual[at:] else (replacements, actual[at:])
