@@ -1,21 +1,23 @@
 """Looking at hesitation: its spread over a user's own requests, and what lies behind one step's."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .errors import InputError
+from .errors import InputError, NotFiniteError
 from .methods.htdc import HTDC
-from .methods.plan import Context, Plan
+from .methods.plan import Context
 from .ops.torch_step import keyword_probabilities
 from .prompts.prompt import Prompt
 from .rules import Hesitation, Row, Rules
-from .runtime.choice import Reading
-from .runtime.job import Job
-from .runtime.limits import Limits
+from .runtime.job import Branch, Job
+from .runtime.limits import ModelLimits
 from .runtime.reply import Choice, Reply
-from .workers.runner import Usage
+from .runtime.step_stage import within
+from .workers.forward_batch import Output
+from .workers.worker import Capabilities, Usage
 
 
 @dataclass(frozen=True)
@@ -71,19 +73,29 @@ def calibration(method: HTDC, results: Iterable[Reply | Choice], rate: float) ->
     )
 
 
-class Looking(Job):
-    """The lens at the step that follows a prompt and some tokens."""
+class LensJob(Job):
+    """Reads the lens at the step that follows a prompt and some tokens."""
 
-    def __init__(self, prompt: Prompt, tokens: Sequence[int], method: HTDC, limits: Limits) -> None:
+    def __init__(self, prompt: Prompt, tokens: Sequence[int], method: HTDC, limits: ModelLimits) -> None:
         trigger = method.plan(Context(limits.depth)).trigger
         assert isinstance(trigger, Hesitation)
-        self._trigger, self._tokens = trigger, tuple(tokens)
-        self._reading = Reading(prompt, [self._tokens], Plan(trigger=trigger), Usage(), limits)
-        super().__init__([self._reading])
+        limits.check(prompt, tokens)
+        self._trigger, ids = trigger, [*prompt.ids, *map(int, tokens)]
+        super().__init__([Branch(prompt, ids, len(ids), Usage(), layers=trigger.layers)], len(ids))
+
+    def due(self, worker: Capabilities) -> list[Branch]:
+        return self.branches
+
+    def update(self, output: Output) -> None:
+        assert output.lens
+        row = self.branches[0].row
+        logits = output.logits[row, None].float()
+        if not (logits < math.inf).all():
+            raise NotFiniteError("logits")
+        rules = Rules([Row(row, trigger=within(self._trigger, output.layers))], logits.device)
+        keywords, probabilities = keyword_probabilities(logits, rules, output.lens)
+        self._lens = LayerLens(keywords[0].tolist(), list(self._trigger.layers), probabilities[0].tolist())
+        self.finished = True
 
     def result(self) -> LayerLens:
-        logits, lens = self._reading.output(self._tokens)
-        assert lens
-        rules = Rules([Row(0, trigger=self._trigger)], logits.device)
-        keywords, probabilities = keyword_probabilities(logits, rules, lens)
-        return LayerLens(keywords[0].tolist(), list(self._trigger.layers), probabilities[0].tolist())
+        return self._lens

@@ -6,6 +6,7 @@ from .errors import InputError
 from .methods import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, GatedTPCD, Plain, Pressure, Safe
 from .methods.gated import Verdict
 from .methods.plan import Context, Contrast, Method, Plan, Variant
+from .runtime.handle import Handle
 from .runtime.reply import Choice, Reply, Stats, Step
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Contrast",
     "Engine",
     "GatedTPCD",
+    "Handle",
     "InputError",
     "Method",
     "Plain",

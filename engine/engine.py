@@ -1,11 +1,11 @@
 """The public face: a wrapped model that generates, chats and chooses with any method."""
 
-import threading
+import os
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Annotated, Any, Self, overload
 
 import torch
@@ -13,40 +13,28 @@ from torch import Tensor
 
 from . import analysis, loading
 from .errors import InputError
-from .methods.parameters import Count, Range, Seed, Share, check
-from .methods.plan import Context, Method, Variant
+from .methods.parameters import Count, Range, Share, check
+from .methods.plan import Context, Method, Plan
 from .methods.registry import AnyMethod, MethodLike, resolve
 from .ops.select import BackendName
-from .prompts.reader import Reader
 from .prompts.sources import Chat, Tokens
-from .runtime.assembly import Assembly, RunnerName, Settings
-from .runtime.choice import Aggregate, Candidates, Choosing, token_forms
-from .runtime.generation import Ask, Call
+from .runtime.candidates import Candidates
+from .runtime.choice import Aggregate
+from .runtime.core import EngineCore
+from .runtime.handle import Handle
 from .runtime.job import Job
-from .runtime.options import Options, ending
-from .runtime.outputs import assemble
+from .runtime.options import GenerationOptions
+from .runtime.outputs import generate_output
 from .runtime.reply import Choice, Reply
-from .runtime.serving import finish, ordered, serve
-from .workers.survey import fingerprint
+from .runtime.streaming import ending, ordered, run_jobs
+from .runtime.tasks import Messages, Task, TaskReader, jobs_for_tokens, refuse_generation_options
+from .workers.select import RunnerName
 
-Messages = Sequence[Mapping[str, Any]]
+__all__ = ["BranchPrompt", "Engine", "Task"]
+
 Methods = MethodLike | Sequence[MethodLike]
 Keywords = Mapping[str, Any] | None
 Results = Generator[tuple[int, Reply | Choice | Exception], None, None]
-
-# Processed pixels stay on the host, whatever the model's device.
-_PIXEL_BYTES = 1 << 28
-
-
-@dataclass(frozen=True)
-class Task:
-    """One request to `Engine.stream`. With candidates, it is a choice among them."""
-
-    messages: Messages
-    method: MethodLike = "plain"
-    seed: int | None = None
-    candidates: Candidates | None = None
-    aggregate: Aggregate = "logsumexp"
 
 
 @dataclass(frozen=True)
@@ -68,15 +56,16 @@ class Engine:
         runner: RunnerName = "auto",
         cache_bytes: int | None = None,
         max_batch: int = 32,
+        frozen: bool = False,
     ) -> None:
+        """`frozen` promises that the model will not change, which spares each call a reading of its weights."""
         check("runner", runner, RunnerName)
         check("cache_bytes", cache_bytes, Annotated[int, Range(0)] | None)
         check("max_batch", max_batch, Count)
+        check("frozen", frozen, bool)
         self.model, self.processor = loading.unwrap(model), processor
-        self._settings = Settings(backend, runner, cache_bytes, max_batch)
-        self._lock = threading.Lock()
-        self._built: tuple[object, Assembly] | None = None
-        self._assembly()
+        self._settings = backend, runner, cache_bytes, max_batch, frozen
+        self._core = EngineCore(self.model, *self._settings)
 
     @classmethod
     def from_pretrained(
@@ -89,26 +78,24 @@ class Engine:
         trust_remote_code: bool = False,
         **settings: Any,
     ) -> Self:
-        """By default on CUDA if there is one, in the checkpoint's dtype unless that is slow on this CPU."""
+        """Loads on CUDA if there is one, in the checkpoint's dtype unless that is slow on this CPU."""
         return cls(*loading.load(name, dtype, device, revision, trust_remote_code), **settings)
 
     @property
     def backend(self) -> str:
-        return self._assembly().backend
+        return self._current().backend
 
     @property
     def runner(self) -> str:
-        return self._assembly().loop.runner.name
+        return self._current().scheduler.worker.name
 
     @property
     def runner_reason(self) -> str:
-        return self._assembly().reason
+        return self._current().reason
 
     def clear_cache(self) -> None:
-        """Forgets pixels, image features and KV prefixes. Needed after writing to a weight's `.data`."""
-        self._assembly().loop.clear()
-        if self.processor is not None:
-            self._reader.clear()
+        """Forgets pixels, image features and KV. Requests that are under way compute theirs again."""
+        self._current().clear()
 
     def generate(
         self,
@@ -120,22 +107,22 @@ class Engine:
         branch_inputs: Mapping[str, Mapping[str, Any]] | None = None,
         **arguments: Any,
     ) -> Any:
-        """`model.generate`, with a method for all rows or one for each."""
+        """Does what `model.generate` does, with a method for all rows or one for each."""
         with ending(arguments.get("streamer")):
-            began, assembly = time.perf_counter(), self._assembly()
+            began, core = time.perf_counter(), self._current()
             if inputs is not None and arguments.setdefault("input_ids", inputs) is not inputs:
                 raise InputError("both inputs and input_ids were given; pass one")
-            call = self._call(assembly, {**arguments, "generation_config": generation_config})
-            built = branch_inputs or {}
-            sources = Tokens.rows(
-                call.options.inputs, built, assembly.limits.image_token, lambda: self._reader
-            )
+            arguments["generation_config"] = generation_config
+            options = GenerationOptions(core.model, getattr(self.processor, "tokenizer", None), arguments)
+            built, reader = branch_inputs or {}, partial(core.reader, self.processor)
+            sources = Tokens.rows(options.inputs, built, core.limits.image_token, reader)
             methods = _each(method, len(sources))
-            if unused := built and set(built) - {v.name for m in methods for v in _variants(m, assembly)}:
+            names = (v.name for one in methods for plan in _plans(one, core) for v in plan.variants)
+            if unused := built and set(built) - set(names):
                 raise InputError(f"branch_inputs names {sorted(unused)}, which the method has no branch for")
-            ids, jobs = call.jobs(sources, methods, seed, began)
-            finish(assembly.loop, jobs)
-        return assemble(ids, jobs, call.options)
+            ids, jobs = jobs_for_tokens(sources, methods, seed, options, core.limits, began)
+            ordered(run_jobs(core.driver, jobs))
+        return generate_output(ids, jobs, options)
 
     @overload
     def chat(self, messages: Messages, method: MethodLike = "plain", **options: Any) -> Reply: ...
@@ -146,7 +133,7 @@ class Engine:
     def chat(
         self, messages: Any, method: Methods = "plain", *, seed: int | None = None, **options: Any
     ) -> Any:
-        """A conversation's reply, or a list of them for a list. The options are those of `stream`."""
+        """Returns a conversation's reply, or a list of them for a list. The options are those of `stream`."""
         with ending(options.get("streamer")):
             return self._answer(messages, method, partial(Task, seed=seed), options)
 
@@ -165,58 +152,30 @@ class Engine:
         method: Methods = "plain",
         *,
         aggregate: Aggregate = "logsumexp",
+        seed: int | None = None,
         **options: Any,
     ) -> Any:
-        """Scores the candidate answers instead of generating one."""
-        if stray := options.keys() - {"processor_kwargs", "chat_template_kwargs"}:
-            raise InputError(f"{', '.join(stray)}: choose generates nothing, so it takes no such option")
-        return self._answer(
-            messages, method, partial(Task, candidates=candidates, aggregate=aggregate), options
-        )
+        """Scores the candidate answers instead of generating one. Only a random trigger uses the seed."""
+        refuse_generation_options(options)
+        task = partial(Task, seed=seed, candidates=candidates, aggregate=aggregate)
+        return self._answer(messages, method, task, options)
+
+    def submit(self, task: Task) -> Handle:
+        """Reads the task and its images now, raising any fault in them, and answers it in the background."""
+        core = self._current()
+        job = TaskReader(core, self.processor, {}, lone=False).job(task)
+        if job.on_step:
+            raise InputError("submit takes no on_step; iterate over the handle for the steps")
+        return Handle(core.driver, job, partial(_result, job))
 
     def stream(self, tasks: Iterable[Task], **options: Any) -> Results:
-        """Each task's index and result, as it finishes. One that fails gives its error, and the rest go on.
+        """Gives each task's index and result as it finishes. One that fails gives its error, and the rest go on.
 
-        Tasks are read a few ahead of the model. The options are `processor_kwargs`, `chat_template_kwargs`
-        and the generation options of `generate`.
+        Tasks are taken a few ahead of the model, and each is read whole when it is taken. The options are
+        `processor_kwargs`, `chat_template_kwargs`, `logprobs` and the generation options of `generate`.
         """
         with ending(options.get("streamer")):
-            yield from self._stream(tasks, **options)
-
-    def _stream(
-        self,
-        tasks: Iterable[Task],
-        *,
-        processor_kwargs: Keywords = None,
-        chat_template_kwargs: Keywords = None,
-        **options: Any,
-    ) -> Results:
-        assembly = self._assembly()
-        call, reader = self._call(assembly, options), self._reader
-        lone = isinstance(tasks, Sequence) and len(tasks) == 1
-        call.options.require_chat(lone)
-
-        def make(task: Task, seed: int | None) -> Job:
-            began, method = time.perf_counter(), resolve(task.method)
-            check("seed", seed, Seed | None)
-            source = Chat(reader, task.messages, processor_kwargs, chat_template_kwargs)
-            if task.candidates is not None:
-                forms = token_forms(
-                    task.candidates, lambda text: reader.codec.encode(reader.codec.escape(text))
-                )
-                return Choosing(source, method, forms, task.aggregate, assembly.limits, began)
-            ids = torch.tensor([source.given.ids], device=assembly.shell.device)
-            job = call.job([Ask(source, method, seed)], ids, torch.ones_like(ids), began)
-            call.options.announce(ids)
-            return job
-
-        makers = (partial(make, task, call.options.seed(task.seed, lone)) for task in tasks)
-        # On a CPU a second thread would only take cores from the model.
-        jobs = serve(assembly.loop, makers, in_thread=not lone and assembly.shell.device.type != "cpu")
-        with closing(jobs):
-            for index, job in jobs:
-                result = job if isinstance(job, Exception) else job.result()
-                yield index, result[0] if isinstance(result, list) else result
+            yield from self._stream(self._current(), tasks, options)
 
     def calibrate(
         self,
@@ -239,61 +198,67 @@ class Engine:
         method: MethodLike = "htdc",
         **keywords: Keywords,
     ) -> analysis.LayerLens:
-        """The keyword probabilities that HTDC sees, layer by layer, at the step after these answer tokens."""
-        assembly, htdc = self._assembly(), analysis.require_hesitation(resolve(method))
-        job = analysis.Looking(
-            Chat(self._reader, messages, **keywords).given, token_ids, htdc, assembly.limits
-        )
-        finish(assembly.loop, [job])
+        """Returns the keyword probabilities that HTDC sees, layer by layer, after these answer tokens."""
+        core, htdc = self._current(), analysis.require_hesitation(resolve(method))
+        prompt = Chat(core.reader(self.processor), messages, **keywords).given
+        job = analysis.LensJob(prompt, token_ids, htdc, core.limits)
+        ordered(run_jobs(core.driver, [job]))
         return job.result()
 
     def branches(
         self, messages: Messages, method: MethodLike, **keywords: Keywords
     ) -> dict[str, BranchPrompt]:
-        """Each branch's prompt by name, the main one first. Takes the two `_kwargs` of `chat`."""
-        source = Chat(self._reader, messages, **keywords)
-        prompts = {
-            variant.name: source.prompt(variant) for variant in _variants(resolve(method), self._assembly())
-        }
+        """Returns each branch's prompt by name, the main one first. It takes the two `_kwargs` of `chat`."""
+        core = self._current()
+        source = Chat(core.reader(self.processor), messages, **keywords)
+        variants = (
+            variant for plan in _plans(resolve(method), core) for variant in source.fit(plan).variants
+        )
+        prompts = {variant.name: source.prompt(variant) for variant in variants}
         decode = self.processor.tokenizer.decode
         return {name: BranchPrompt(decode(prompt.ids), prompt.inputs()) for name, prompt in prompts.items()}
 
     def _answer(
         self, messages: Any, method: Methods, task: Callable[..., Task], options: dict[str, Any]
     ) -> Any:
-        conversations = messages if _is_list(messages) else [messages]
+        core, conversations = self._current(), messages if _is_list(messages) else [messages]
         for conversation in conversations:
-            self._reader.check(conversation)
+            core.reader(self.processor).check(conversation)
         tasks = [task(*pair) for pair in zip(conversations, _each(method, len(conversations)), strict=True)]
-        results = ordered(self._stream(tasks, **options))
+        results = ordered(self._stream(core, tasks, options))
         return results if _is_list(messages) else results[0]
 
-    def _assembly(self) -> Assembly:
-        """Built again whenever the model has changed, which drops every cache."""
-        current = fingerprint(self.model)
-        with self._lock:
-            if self._built is None or self._built[0] != current:
-                self._built = None  # frees the old pool first
-                self._built = current, Assembly.of(self.model, self._settings)
-            return self._built[1]
+    def _stream(self, core: EngineCore, tasks: Iterable[Task], options: Mapping[str, Any]) -> Results:
+        lone = isinstance(tasks, Sequence) and len(tasks) == 1
+        reader = TaskReader(core, self.processor, options, lone)
+        background = core.driver.device.type != "cpu" and not lone
 
-    def _call(self, assembly: Assembly, arguments: Mapping[str, Any]) -> Call:
-        tokenizer = getattr(self.processor, "tokenizer", None)
+        def jobs() -> Iterator[Job | Exception]:
+            for task in tasks:
+                try:
+                    made: Job | Exception = reader.job(task)
+                except Exception as error:
+                    made = error
+                yield made
 
-        def detokenize(tokens: list[int]) -> str:
-            return str(tokenizer.decode(tokens, skip_special_tokens=True)).strip() if tokenizer else ""
+        # A device decodes in the background while this thread reads tasks. A CPU has no cores to spare.
+        with closing(run_jobs(core.driver, jobs(), background)) as ended:
+            for index, job in ended:
+                yield index, job if isinstance(job, Exception) else _result(job)
 
-        return Call(Options(self.model, assembly.shell, tokenizer, arguments), assembly.limits, detokenize)
+    def _current(self) -> EngineCore:
+        """Returns the core, brought up to date with the model. Each public call does this once."""
+        if self._core.process != os.getpid() or self._core.model is not self.model:
+            self.model = loading.unwrap(self.model)
+            self._core = EngineCore(self.model, *self._settings)
+        else:
+            self._core.refresh()
+        return self._core
 
-    @cached_property
-    def _reader(self) -> Reader:
-        if not hasattr(self.processor, "tokenizer"):
-            raise InputError("this needs the model's processor, as in Engine(model, processor)")
-        limits, budget = (
-            self._assembly().limits,
-            min(self._settings.budget(torch.device("cpu")), _PIXEL_BYTES),
-        )
-        return Reader(self.processor, limits.image_token, limits.context, budget)
+
+def _result(job: Job) -> Any:
+    result = job.result()
+    return result[0] if isinstance(result, list) else result
 
 
 def _is_list(messages: Any) -> bool:
@@ -308,6 +273,6 @@ def _each(method: Methods, rows: int) -> list[AnyMethod]:
     return [resolve(one) for one in method]
 
 
-def _variants(method: AnyMethod, assembly: Assembly) -> list[Variant]:
+def _plans(method: AnyMethod, core: EngineCore) -> list[Plan]:
     methods = [method] if isinstance(method, Method) else method.streams().values()
-    return [variant for one in methods for variant in one.plan(Context(assembly.limits.depth)).variants]
+    return [one.plan(Context(core.limits.depth)) for one in methods]

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 
 from .errors import InputError
 from .ops.select import cpu_has_bfloat16
+from .runtime.forking import require_safe_process
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -24,6 +25,7 @@ def load(
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(_DTYPES)}")
     device = device_named(device)
+    require_safe_process(device)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": remote}
     try:
         processor = AutoProcessor.from_pretrained(name, **source)
@@ -36,11 +38,11 @@ def load(
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load {name!r} as an image-text model: {_first_line(error)}") from error
     if device.type == "cpu":
-        settle(model)
+        move_to_huge_pages(model)
     return model.to(device), processor
 
 
-def settle(model: Any) -> None:
+def move_to_huge_pages(model: Any) -> None:
     """Moves the weights from the checkpoint's mapping into huge pages, which a core reads faster."""
     sizes = [-(-parameter.nbytes // 64) * 64 for parameter in model.parameters()]
     memory = np.empty(sum(sizes) + 64, np.uint8)  # NumPy asks for huge pages

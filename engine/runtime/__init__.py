@@ -1,1 +1,1 @@
-"""Requests, their admission, and the step loop."""
+"""From a request to its tokens: jobs, the scheduler and the sampler."""

@@ -1,177 +1,172 @@
-"""Choosing among candidate answers: one extend for the main branch, one for its probes, and arithmetic."""
+"""The job that chooses among candidate answers, from the log-probabilities of their tokens."""
 
 import math
-import re
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, NotFiniteError
 from ..methods.parameters import check
-from ..methods.plan import Context, Method, Plan
+from ..methods.plan import Chance, Context, Method
 from ..methods.registry import AnyMethod
 from ..ops import torch_step
-from ..prompts.prompt import Prompt
 from ..prompts.sources import Source
-from ..rules import Decision, Hesitation, Row, Rules
-from ..workers.runner import Output, Usage
-from .batch import Batch, Controls
-from .job import Job
-from .limits import Limits
-from .reply import Choice, Step
-from .request import Request
+from ..rules import Decision, Hesitation, Lens, Row, Rules
+from ..workers.forward_batch import Output
+from ..workers.worker import Capabilities, Usage
+from .candidates import Form
+from .job import Branch, Job
+from .limits import ModelLimits
+from .reply import Choice
+from .request import chances, stats
+from .step_stage import within
 
-Candidates = Sequence[str] | Mapping[str, Sequence[str]]
-"""The answers, or each answer's own surface forms."""
 Aggregate = Literal["logsumexp", "max"]
-Form = tuple[int, ...]
 
 LOW_COVERAGE = 0.1
-_NUMBER = re.compile(r"\s*[+-]?\.?\d[\d,.]*\s*")
+_LONGEST_CHAIN = 16
 
 
-class Reading(Batch):
-    """The logits after a prompt and after each of some continuations. They share the prompt's KV."""
+class Scoring(Job):
+    """Reads the logits after each prefix of each form, under each prompt, a pass's worth of rows at a time.
 
-    def __init__(
-        self, prompt: Prompt, prefixes: Sequence[Form], plan: Plan, usage: Usage, limits: Limits
-    ) -> None:
-        prompts = [prompt.with_ids(prompt.ids + prefix) for prefix in prefixes]
-        limits.room(prompts)
-        plans = [plan, *[Plan()] * (len(prompts) - 1)]
-        now = time.perf_counter()
-        requests = [Request(own, [longer], 1, now, usage) for own, longer in zip(plans, prompts, strict=True)]
-        for request in requests:
-            request.wants_output = True
-        super().__init__(requests, torch.empty(0), Controls())
-        self._by_prefix = dict(zip(prefixes, requests, strict=True))
+    Only the log-probabilities of the tokens that follow a prefix are kept. Prompt 0 is the main one.
+    """
 
-    def output(self, prefix: Form) -> Output:
-        output = self._by_prefix[prefix].output
-        assert output
-        return output
-
-    def log_probabilities(self, forms: Sequence[Form]) -> dict[Form, float]:
-        rows = {prefix: self.output(prefix).logits[0].log_softmax(0).cpu() for prefix in self._by_prefix}
-        return {form: sum(float(rows[form[:at]][token]) for at, token in enumerate(form)) for form in forms}
-
-
-class Choosing(Job):
     def __init__(
         self,
         source: Source,
         method: AnyMethod,
         forms: Mapping[str, Sequence[Form]],
         aggregate: Aggregate,
-        limits: Limits,
+        seed: int | None,
+        limits: ModelLimits,
         began: float,
     ) -> None:
+        super().__init__([], len(source.given.ids))
         check("aggregate", aggregate, Aggregate)
         if not isinstance(method, Method):
             raise InputError(f"{method.name} compares whole answers, so it cannot score candidates; use chat")
-        self._plan = plan = method.plan(Context(limits.depth, tuple(forms)))
-        self._forms, self._aggregate, self._began = forms, aggregate, began
+        self._plan = plan = source.fit(method.plan(Context(limits.depth, tuple(forms))))
+        self._forms, self._aggregate, self._began, self._usage = forms, aggregate, began, Usage()
         self._distinct = sorted({form for own in forms.values() for form in own})
-        prefixes = sorted({form[:at] for form in self._distinct for at in range(len(form))})
-        usage = Usage()
-        self._main = Reading(source.prompt(plan.main), prefixes, Plan(trigger=plan.trigger), usage, limits)
-        self._probes = [
-            (a, Reading(source.prompt(contrast.variant), prefixes, Plan(), usage, limits))
-            for contrast in plan.contrasts
-            if (a := contrast.at(1))
-        ]
-        super().__init__([self._main, *(reading for _, reading in self._probes)])
-        for _, reading in self._probes:
-            reading.paused = plan.trigger is not None
-        self._step: Step | None = None
+        self._next_tokens: defaultdict[Form, set[int]] = defaultdict(set)
+        for form in self._distinct:
+            for at, token in enumerate(form):
+                self._next_tokens[form[:at]].add(token)
+        contrasts = [(contrast.variant, a) for contrast in plan.contrasts if (a := contrast.at(1))]
+        self._weights = [a for _, a in contrasts]
+        self._prompts = [source.prompt(variant) for variant in (plan.main, *(v for v, _ in contrasts))]
+        for prompt in self._prompts:
+            limits.check(prompt, max(self._next_tokens, key=len))
+        self._log_p: list[dict[Form, float]] = [{} for _ in self._prompts]
+        """For each prompt, the log-probability of a prefix's last token after the others."""
+        self._unread: deque[tuple[int, Form, int]] = deque()
+        self._reading: dict[Branch, int] = {}
+        self._roots: list[Branch] = []
+        self._trigger = None if isinstance(plan.trigger, Chance) else plan.trigger
+        self._signal: float | None = None
+        self._triggered = bool(plan.trigger or contrasts) and next(chances(plan, seed))
+        self._weight = float(self._triggered)
+        self._queue(range(len(self._prompts) if self._triggered and not self._trigger else 1))
 
-    def review(self) -> None:
-        if self._step is None:
-            self._step = step = self._trigger()
-            for _, reading in self._probes:
-                reading.paused = not step.triggered
-        self._elapsed = time.perf_counter() - self._began
+    def due(self, worker: Capabilities) -> list[Branch]:
+        if not self._reading:
+            rows = 0
+            while self._unread and rows < worker.max_rows and len(self._reading) < worker.max_branches:
+                which, prefix, count = self._unread.popleft()
+                tokens = [*self._prompts[which].ids, *prefix]
+                branch = Branch(self._prompts[which], tokens, len(tokens), self._usage, rows=count)
+                if len(prefix) + 1 == count:  # it reads the prompt's last token, and keeps the prompt's KV
+                    self._roots.append(branch)
+                    branch.layers = self._trigger.layers if isinstance(self._trigger, Hesitation) else ()
+                self._reading[branch], rows = which, rows + count
+            self.keep(list(dict.fromkeys([*self._roots, *self._reading])))
+        return list(self._reading)
+
+    def update(self, output: Output) -> None:
+        for branch, which in self._reading.items():
+            rows = output.logits[branch.row : branch.row + branch.rows].float().log_softmax(1).cpu()
+            if rows[:, 0].isnan().any():
+                raise NotFiniteError("logits")
+            longest = tuple(branch.tokens[len(branch.prompt.ids) :])
+            for length, row in enumerate(rows, len(longest) + 1 - branch.rows):
+                tokens = list(self._next_tokens[longest[:length]])
+                for token, value in zip(tokens, row[tokens].tolist(), strict=True):
+                    self._log_p[which][*longest[:length], token] = value
+        if self._trigger and self._signal is None:
+            self._judge(output, self._roots[0].row)
+        self._reading, self._elapsed = {}, time.perf_counter() - self._began
+        self.finished = not self._unread
 
     def result(self) -> Choice:
-        assert self._step
-        step, names = self._step, list(self._forms)
-        by_form = self._main.log_probabilities(self._distinct)
-        scores = main = self._by_candidate(by_form)
-        for a, reading in self._probes if step.triggered else ():
-            scores = scores + step.weight * a * (
-                main - self._by_candidate(reading.log_probabilities(self._distinct))
-            )
-        plain, winner = int(main.argmax()), int(scores.argmax())
-        if self._plan.hysteresis is not None and scores[winner] - scores[plain] <= self._plan.hysteresis:
-            winner = plain
-        coverage = sum(map(math.exp, by_form.values()))
+        names, ran = list(self._forms), [log_p for log_p in self._log_p if log_p]
+        by_form = [
+            {form: sum(p[form[: at + 1]] for at in range(len(form))) for form in self._distinct} for p in ran
+        ]
+        reduce = torch.logsumexp if self._aggregate == "logsumexp" else torch.amax
+        by_candidate = torch.tensor(
+            [
+                [reduce(torch.tensor([own[f] for f in forms]), 0) for forms in self._forms.values()]
+                for own in by_form
+            ]
+        )
+        # The candidates take the place of the vocabulary in the one rule.
+        contrasts = tuple((at, self._weight * self._weights[at - 1]) for at in range(1, len(ran)))
+        decision, scores = _apply(Row(0, contrasts, hysteresis=self._plan.hysteresis), by_candidate)
+        coverage = sum(map(math.exp, by_form[0].values()))
         if coverage < LOW_COVERAGE:
             warnings.warn(
                 f"the model gives the candidates under {LOW_COVERAGE:.0%} of its probability, so their "
                 "scores mean little; ask for one of them in the prompt, and turn off any <think> block",
                 stacklevel=2,
             )
-        stats = self._main.requests[0].stats()
-        prefill = self._elapsed - stats.timings.vision
-        timings = replace(stats.timings, prefill=prefill, first_token=self._elapsed, total=self._elapsed)
         return Choice(
-            answer=names[winner],
+            answer=names[decision.token],
             scores=dict(zip(names, scores.log_softmax(0).tolist(), strict=True)),
             coverage=coverage,
-            plain_answer=names[plain],
-            triggered=step.triggered,
-            weight=step.weight,
-            hesitation=step.hesitation,
-            stats=replace(stats, trigger_rate=float(step.triggered), timings=timings),
+            plain_answer=names[decision.plain_token],
+            triggered=self._triggered,
+            weight=self._weight,
+            hesitation=self._signal,
+            stats=stats(self._usage, float(self._triggered), self._elapsed, self._elapsed, []),
         )
 
-    def _by_candidate(self, by_form: Mapping[Form, float]) -> Tensor:
-        reduce = torch.logsumexp if self._aggregate == "logsumexp" else torch.amax
-        return torch.stack(
-            [reduce(torch.tensor([by_form[f] for f in own]), 0) for own in self._forms.values()]
-        )
+    def _queue(self, prompts: range) -> None:
+        """Prefixes that each extend the one before are read from one branch."""
+        chains: list[tuple[Form, int]] = []
+        for prefix in sorted(self._next_tokens):
+            extends = chains and prefix[:-1] == chains[-1][0] and chains[-1][1] < _LONGEST_CHAIN
+            chains.append((prefix, chains.pop()[1] + 1 if extends else 1))
+        self._unread += ((which, *chain) for which in prompts for chain in chains)
 
-    def _trigger(self) -> Step:
-        step, trigger = self._main.requests[0].steps[0], self._plan.trigger
-        if trigger is None:
-            return replace(step, triggered=bool(self._probes), weight=float(bool(self._probes)))
-        if not isinstance(trigger, Hesitation):
-            return step
-        # The step takes the largest logits for keywords, so it is shown logits in which just ours are large.
-        logits, lens = self._main.output(())
-        largest = logits[0].argsort(descending=True, stable=True)[: trigger.keyword_k].tolist()
-        keywords = sorted({*largest, *(form[0] for form in self._distinct)})
-        marked = torch.zeros_like(logits)
-        marked[0, keywords] = 1.0
-        rules = Rules([Row(0, trigger=replace(trigger, keyword_k=len(keywords)))], logits.device)
-        record = logits.new_empty(1, len(Decision._fields))
-        torch_step.step(marked, marked, rules, lens, None, record)
-        (decision,) = Decision.read(record)
-        return replace(step, triggered=decision.triggered, weight=decision.weight, hesitation=decision.signal)
+    def _judge(self, output: Output, row: int) -> None:
+        """Measures the trigger at the main prompt's last token, and queues the probes if it fires."""
+        trigger, logits = self._trigger, output.logits
+        if isinstance(trigger, Hesitation):
+            # The step takes the largest logits for keywords, so it is shown logits in which just ours are large.
+            largest = logits[row].argsort(descending=True, stable=True)[: trigger.keyword_k].tolist()
+            keywords = sorted({*largest, *self._next_tokens[()]})
+            logits = torch.zeros_like(logits[0]).index_fill_(
+                0, logits.new_tensor(keywords, dtype=torch.long), 1.0
+            )
+            logits = logits.expand(row + 1, -1)
+            trigger = replace(within(trigger, output.layers), keyword_k=len(keywords))
+        decision, _ = _apply(Row(row, trigger=trigger), logits, output.lens)
+        self._triggered, self._weight, self._signal = decision.triggered, decision.weight, decision.signal
+        self._queue(range(1, len(self._prompts) if decision.triggered else 1))
 
 
-def token_forms(candidates: Candidates, encode: Callable[[str], Form]) -> dict[str, list[Form]]:
-    """Each candidate's distinct token sequences: only the single tokens, if every candidate has one."""
-    listed = isinstance(candidates, list | tuple | Mapping)
-    if not listed or not all(isinstance(name, str) and name.strip() for name in candidates):
-        raise InputError(f"candidates must be a list of non-empty texts, not {candidates!r}")
-    if not 1 < len(set(candidates)) == len(candidates):
-        raise InputError(f"candidates must be at least two different texts, not {list(candidates)}")
-    whole = {}
-    for name in candidates:
-        cases = (name, name.lower(), name.capitalize(), name.upper())
-        texts = (
-            candidates[name] if isinstance(candidates, Mapping) else [s + c for c in cases for s in ("", " ")]
-        )
-        if isinstance(texts, str) or not texts or not all(isinstance(text, str) and text for text in texts):
-            raise InputError(f"the forms of {name!r} must be a list of non-empty texts, not {texts!r}")
-        whole[name] = sorted({encode(text) for text in texts})
-    single: dict[str, list[Form]] = {
-        name: [form for form in forms if len(form) == 1] for name, forms in whole.items()
-    }
-    return single if all(single.values()) and not any(map(_NUMBER.fullmatch, candidates)) else whole
+def _apply(rule: Row, logits: Tensor, lens: Lens | None = None) -> tuple[Decision, Tensor]:
+    """Returns the decision and the scores of the step's torch definition."""
+    record, scores = (
+        logits.new_empty(1, n, dtype=torch.float32) for n in (len(Decision._fields), logits.shape[1])
+    )
+    torch_step.step(logits, logits, Rules([rule], logits.device), lens, scores, record)
+    return Decision.read(record)[0], scores[0]

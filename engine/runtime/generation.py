@@ -1,136 +1,133 @@
-"""Jobs that generate text: a plain one, and one in which a gate chooses among three answers."""
+"""The job that generates text."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..errors import InputError
-from ..methods.gated import GatedTPCD, Verdict
+from ..errors import NotFiniteError
 from ..methods.plan import Context, Method
-from ..methods.registry import AnyMethod
 from ..prompts.sources import Source
-from ..workers.runner import Usage
-from .batch import Batch
-from .job import Job
-from .limits import Limits
-from .options import Options
-from .reply import Reply
+from ..workers.forward_batch import Output
+from ..workers.worker import Capabilities, Usage
+from .detokenizer import Detokenizer
+from .job import Branch, Job
+from .limits import ModelLimits
+from .options import GenerationOptions
+from .reply import FinishReason, Reply
 from .request import Request
+from .sampling import Warped
+from .sampling_params import SamplingParams
 
 
-class Ask(NamedTuple):
-    """One row of a call."""
+class Question(NamedTuple):
+    """What one row of a generation asks."""
 
     source: Source
-    method: AnyMethod
+    method: Method
     seed: int | None
-
-
-@dataclass(frozen=True)
-class Call:
-    """What the rows of one call have in common."""
-
-    options: Options
-    limits: Limits
-    detokenize: Callable[[list[int]], str]
-
-    def jobs(
-        self, sources: Sequence[Source], methods: Sequence[AnyMethod], seed: int | None, began: float
-    ) -> tuple[Tensor, list["Generation"]]:
-        """For `generate`: the caller's ids, once for each sequence to return, and their jobs."""
-        options, copies = self.options, self.options.config.num_return_sequences
-        seeds = options.seeds(seed, len(sources) * copies)
-        asks = [Ask(sources[row // copies], methods[row // copies], own) for row, own in enumerate(seeds)]
-        given, mask = (
-            options.inputs[name].repeat_interleave(copies, 0) for name in ("input_ids", "attention_mask")
-        )
-        ids, mask = given.to(options.device), mask.to(options.device)
-        size = len(asks) if options.callbacks else 1
-        groups = [slice(start, start + size) for start in range(0, len(asks), size)]
-        jobs = [self.job(asks[rows], ids[rows], mask[rows], began) for rows in groups]
-        options.announce(given)
-        return given, jobs
-
-    def job(self, asks: Sequence[Ask], ids: Tensor, mask: Tensor, began: float) -> "Generation":
-        """`ids` and `mask` are the caller's, on the model's device."""
-        if not any(isinstance(ask.method, GatedTPCD) for ask in asks):
-            return Generation(self, [self.batch(asks, ids, mask, began, [Usage() for _ in asks])])
-        if len(asks) > 1:
-            names = ", ".join(self.options.callbacks)
-            raise InputError(f"{names}: a gated method takes this for one row at a time, not for a batch")
-        return GatedGeneration(self, asks[0], ids, mask, began)
-
-    def batch(
-        self, asks: Sequence[Ask], ids: Tensor, mask: Tensor, began: float, usages: Sequence[Usage]
-    ) -> Batch:
-        controls, max_new = self.options.controls(ids, mask, [ask.seed for ask in asks])
-        requests = []
-        for (source, method, _), usage in zip(asks, usages, strict=True):
-            assert isinstance(method, Method)
-            plan = method.plan(Context(self.limits.depth))
-            prompts = [source.prompt(variant) for variant in plan.variants]
-            requests.append(Request(plan, prompts, min(max_new, self.limits.room(prompts)), began, usage))
-        return Batch(requests, ids, controls)
-
-    def reply(self, request: Request) -> Reply:
-        assert request.finish_reason
-        tokens = [step.token_id for step in request.steps]
-        return Reply(self.detokenize(tokens), tokens, request.finish_reason, request.steps, request.stats())
+    usage: Usage
 
 
 class Generation(Job):
-    def __init__(self, call: Call, batches: Sequence[Batch]) -> None:
-        super().__init__(batches)
-        self._call = call
-        self.answering = batches[0]
-        """The batch whose answers the caller gets."""
+    """Requests that advance in step, since a caller's processors, criteria or streamer see them as one tensor.
+
+    Most hold one request. `ids` and `mask` are the caller's prompts, on the model's device.
+    """
+
+    def __init__(
+        self,
+        questions: Sequence[Question],
+        options: GenerationOptions,
+        ids: Tensor,
+        mask: Tensor,
+        limits: ModelLimits,
+        began: float,
+        shared: bool = False,
+    ) -> None:
+        self.options, self.ids = options, ids
+        self.params = SamplingParams.of(options, ids, mask, [question.seed for question in questions], shared)
+        self.requests = []
+        for source, method, seed, usage in questions:
+            plan = source.fit(method.plan(Context(limits.depth)))
+            prompts = [source.prompt(variant) for variant in plan.variants]
+            max_new = min(self.params.max_new_tokens, *map(limits.check, prompts))
+            self.requests.append(Request(plan, prompts, max_new, seed, began, usage))
+        branches = [branch for request in self.requests for branch in request.branches]
+        super().__init__(branches, ids.shape[1])
+        self.streamer, self.on_step = options.callbacks.get("streamer"), options.on_step
+        self.fed: list[Request] = []
+        """The requests that the current pass reads."""
+        self.scores: list[Tensor] = []
+        self.logits: list[Tensor] = []
+        self._texts = {request: Detokenizer(options.tokenizer) for request in self.requests}
+        # The caller's own criteria and processors may depend on what its streamer has seen.
+        self.notifies_at_once = bool(options.callbacks.keys() - {"streamer"})
+
+    @property
+    def generations(self) -> Sequence["Generation"]:
+        return [self]
+
+    def running(self) -> list[Request]:
+        return [request for request in self.requests if not request.finish_reason]
+
+    def due(self, worker: Capabilities) -> list[Branch]:
+        running = self.running()
+        self.fed = [request for request in running if request.awaits_probes] or running
+        for request in self.fed:
+            request.fed = request.due(worker.packs)
+        return [branch for request in self.fed for branch in request.fed]
+
+    def record(self, logits: Tensor, scores: Warped) -> None:
+        """Keeps what a step picked from, if the caller asked for it."""
+        if self.options.keeps_logits:
+            self.logits.append(logits)
+        if self.options.keeps_scores:
+            self.scores.append(scores.widened(logits.shape[1]))
+
+    def update(self, output: Output) -> None:
+        """Ends the step, unless a request still waits for its probes."""
+        if any(request.awaits_probes for request in self.fed):
+            return
+        decisions = {request: request.decision for request in self.running() if request.decision}
+        if any(decision.invalid for decision in decisions.values()):
+            raise NotFiniteError("logits")
+        stopped = self._show({request: decision.token for request, decision in decisions.items()})
+        for request, decision in decisions.items():
+            reason: FinishReason | None = "length" if len(request.steps) + 1 == request.max_new else None
+            request.finish_reason = (
+                "stop" if request in stopped or decision.token in self.params.eos else reason
+            )
+            step = request.append(self._texts[request].add(decision.token, last=bool(request.finish_reason)))
+            if self.on_step:
+                self.notify(partial(self.on_step, step))
+            if not request.finish_reason:
+                request.begin_step()
+        self.answering = True
+        if len(running := self.running()) < len(decisions):
+            self.keep([branch for request in running for branch in request.branches])
+            self.finished = not running
 
     def result(self) -> list[Reply]:
-        return [self._call.reply(request) for request in self.answering.requests]
+        replies = []
+        for request, texts in self._texts.items():
+            assert request.finish_reason
+            tokens = [step.token_id for step in request.steps]
+            replies.append(
+                Reply(texts.whole(tokens), tokens, request.finish_reason, request.steps, request.stats())
+            )
+        return replies
 
-
-class GatedGeneration(Generation):
-    """The streams are decoded together, and each is dropped once it cannot matter."""
-
-    def __init__(self, call: Call, ask: Ask, ids: Tensor, mask: Tensor, began: float) -> None:
-        assert isinstance(ask.method, GatedTPCD)
-        self._gate, self._began, usage = ask.method, began, Usage()
-        self._task = self._gate.task or self._gate.task_of(ask.source.query())
-        self._streams = {
-            name: call.batch([ask._replace(method=method)], ids, mask, began, [usage])
-            for name, method in self._gate.streams().items()
-        }
-        super().__init__(call, list(self._streams.values()))
-        # Nothing is shown until the gate has chosen.
-        self._shown = self.answering.controls
-        for batch in self.batches:
-            batch.controls = replace(batch.controls, streamer=None, on_step=None)
-        self._reply: Reply | None = None
-        self.review()
-
-    def review(self) -> None:
-        firsts = {name: batch.requests[0] for name, batch in self._streams.items()}
-        replies = {
-            name: self._call.reply(request) for name, request in firsts.items() if request.finish_reason
-        }
-        outcome = self._gate.judge(self._task, {name: reply.text for name, reply in replies.items()})
-        for name, batch in self._streams.items():
-            batch.paused = isinstance(outcome, Verdict) or name not in outcome
-        if isinstance(outcome, Verdict):
-            self.answering, reply = self._streams[outcome.chosen], replies[outcome.chosen]
-            elapsed = time.perf_counter() - self._began
-            timings = replace(reply.stats.timings, first_token=elapsed, total=elapsed)
-            self._reply = replace(reply, gate=outcome, stats=replace(reply.stats, timings=timings))
-            for step in reply.steps:
-                if self._shown.streamer:
-                    self._shown.streamer.put(torch.tensor([step.token_id]))
-                if self._shown.on_step:
-                    self._shown.on_step(step)
-
-    def result(self) -> list[Reply]:
-        assert self._reply
-        return [self._reply]
+    def _show(self, tokens: dict[Request, int]) -> list[Request]:
+        """Shows the step's tokens to the caller's code, and returns the requests that its criteria stop."""
+        params = self.params
+        if not (params.dense or params.criteria or self.streamer):
+            return []
+        column = torch.tensor([tokens.get(request, self.options.pad) for request in self.requests])
+        self.ids = torch.cat([self.ids, column.to(self.ids.device)[:, None]], dim=1)
+        if self.streamer:
+            self.notify(partial(self.streamer.put, column))
+        stops = params.criteria(self.ids, tuple(self.scores) or None).tolist() if params.criteria else ()
+        return [request for request, stop in zip(self.requests, stops, strict=False) if stop]

@@ -1,38 +1,104 @@
-"""The unit of admission."""
+"""What the scheduler schedules: jobs, and their branches."""
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .batch import Batch
+from ..prompts.prompt import Prompt
+from ..workers.forward_batch import Features, Output
+from ..workers.worker import Capabilities, Usage
+from .reply import Step
+
+if TYPE_CHECKING:
+    from .generation import Generation
+
+
+@dataclass(eq=False)
+class Branch:
+    """A token sequence, of which the first `cached` tokens have KV. Every pass feeds it some of the rest."""
+
+    prompt: Prompt
+    tokens: list[int]
+    """The prompt, then the tokens that follow it. Its job appends to them."""
+    max_length: int
+    usage: Usage
+    rows: int = 1
+    """How many of its last tokens the job wants logits for."""
+    layers: tuple[int, ...] = ()
+    """The layers whose outputs the job wants with them."""
+
+    # The rest belongs to the scheduler.
+    id: int = 0
+    """It is 0 until the branch starts, and again once it is released."""
+    cached: int = 0
+    slots: list[int] = field(default_factory=list)
+    features: Features | None = None
+    prefilling: bool = True
+    """Whether it has yet to give logits since it started."""
+    row: int = 0
+    """Its first row in the output of the pass that last read it."""
+    shared: int | None = None
+    """How many leading tokens it has in common with an earlier branch of its job."""
 
 
 class Job(ABC):
-    """Batches that are admitted and released together, and so are sure to share their prefixes."""
+    """Branches that are admitted, preempted and released together, and so share their prefixes."""
 
-    def __init__(self, batches: Sequence[Batch]) -> None:
-        self.batches = batches
-        self.requests = [request for batch in batches for request in batch.requests]
-        self.branches = [branch for request in self.requests for branch in request.branches]
-        self.done = False
+    def __init__(self, branches: Sequence[Branch], prompt_tokens: int) -> None:
+        self.branches = list(branches)
+        """Those that may hold KV."""
+        self.dropped: list[Branch] = []
+        """Those that the scheduler has yet to release."""
+        self.prompt_tokens = prompt_tokens
+        self.answering = False
+        """Whether it has given a token, so that somebody is waiting for the next."""
+        self.finished = False
         self.error: Exception | None = None
+        self.done = False
+        """Whether it has left the scheduler, finished or with an error."""
+        self.isolated = False
+        """Whether it must run alone, because a pass that it shared has failed."""
+        self.on_step: Callable[[Step], object] | None = None
+        self.on_done: Callable[[], object] | None = None
+        self.notifications: deque[Callable[[], object]] = deque()
+        """Calls of a streamer or of `on_step`, which its own caller makes, so that they hold up nobody else."""
+        self.notifies_at_once = False
+
+    @property
+    def generations(self) -> Sequence["Generation"]:
+        """What the sampler picks tokens for."""
+        return ()
+
+    def notify(self, call: Callable[[], object]) -> None:
+        call() if self.notifies_at_once else self.notifications.append(call)
+
+    def keep(self, branches: Sequence[Branch]) -> None:
+        """Makes these its branches, and gives up the KV of any others."""
+        kept = set(branches)
+        self.dropped += [branch for branch in self.branches if branch not in kept]
+        self.branches = list(branches)
+        for branch in branches:
+            branch.shared = None
 
     def fail(self, error: Exception) -> None:
-        self.error = error
+        self.error = self.error or error
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            traceback.clear_frames(
-                error.__traceback__
-            )  # they hold the very tensors that a retry needs room for
+            # The frames hold the very tensors that a retry needs memory for.
+            traceback.clear_frames(error.__traceback__)
 
-    def review(self) -> None:  # noqa: B027
-        """Called after a step in which a request finished. It may pause or wake batches.
+    @abstractmethod
+    def due(self, worker: Capabilities) -> list[Branch]:
+        """Returns the branches whose logits it needs next, all from one pass."""
 
-        The job is done when no batch is running.
-        """
+    @abstractmethod
+    def update(self, output: Output) -> None:
+        """Is called after the pass that read the due branches. It may set `finished`."""
 
     @abstractmethod
     def result(self) -> Any:
-        """Once it is done without an error."""
+        """Returns what the caller gets, once the job has finished."""

@@ -9,7 +9,7 @@ from ..prompts.prompt import Prompt
 
 
 @dataclass(frozen=True)
-class Limits:
+class ModelLimits:
     depth: int
     context: int
     embeddings: int
@@ -27,19 +27,18 @@ class Limits:
             image_token=getattr(model.config, "image_token_id", None),
         )
 
-    def room(self, prompts: Sequence[Prompt]) -> int:
-        """How many tokens can be generated before the longest of these prompts fills the context."""
-        longest = max(len(prompt.ids) for prompt in prompts)
-        if longest > self.context:
+    def check(self, prompt: Prompt, continuation: Sequence[int] = ()) -> int:
+        """Refuses tokens that the model cannot take, and returns how many more it can generate after them."""
+        length = len(prompt.ids) + len(continuation)
+        if length > self.context:
             raise InputError(
-                f"the prompt has {longest:,} tokens, but the model's context holds {self.context:,}; "
+                f"the prompt has {length:,} tokens, but the model's context holds {self.context:,}; "
                 "shorten it, or use fewer or smaller images"
             )
-        for prompt in prompts:
-            # Some models give the image placeholder an id that has no embedding.
-            ids = set(prompt.ids) - {prompt.image_token if prompt.images else None}
-            if strays := [token for token in ids if not 0 <= token < self.embeddings]:
-                raise InputError(
-                    f"token {strays[0]} is outside the model's vocabulary; use the model's own processor"
-                )
-        return self.context - longest + 1
+        # Some models give the image placeholder an id that has no embedding.
+        ids = set(prompt.ids) - {prompt.image_token if prompt.images else None}
+        if strays := [token for token in (*ids, *continuation) if not 0 <= token < self.embeddings]:
+            raise InputError(
+                f"token {strays[0]} is outside the model's vocabulary; use the model's own processor"
+            )
+        return self.context - length + 1

@@ -1,22 +1,22 @@
 """The arguments of `model.generate`, read by transformers' own code. Each takes effect or is refused."""
 
-import copy
+import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
+from transformers import GenerationConfig
 
 from ..errors import InputError
-from ..methods.parameters import Count, Seed, check
+from ..methods.parameters import Count, check
 from ..prompts.batch import TOKEN_INPUTS
-from ..workers.shell import Shell
-from .batch import Controls
-from .picker import Policy
+from ..workers.model_view import input_device
 from .reply import Step
+
+MAX_LOGPROBS = 20
 
 _SUPPORTED = frozenset(
     """max_length max_new_tokens min_length min_new_tokens max_time stop_strings do_sample temperature top_k
@@ -36,165 +36,87 @@ _NEUTRAL = {**GenerationConfig._get_default_generation_params(), "guidance_scale
 _SPREAD = 0x9E3779B97F4A7C15  # so that the copies of neighbouring seeds do not meet
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 _IMAGE_INPUT = re.compile("pixel|image|vision|aspect_ratio|spatial|video")
+_OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits")
 
 
-class Options:
-    def __init__(self, model: Any, shell: Shell, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
+class GenerationOptions:
+    """The options of one call, or of one task that has its own."""
+
+    def __init__(self, model: Any, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
         arguments = dict(arguments)
-        self._model, self.device = model, shell.device
-        self._tokenizer = arguments.pop("tokenizer", None) or tokenizer
-        self._on_step: Callable[[Step], object] | None = arguments.pop("on_step", None)
+        self.model, self.device = model, input_device(model)
+        self.tokenizer = arguments.pop("tokenizer", None) or tokenizer
+        self.on_step: Callable[[Step], object] | None = arguments.pop("on_step", None)
+        self.logprobs: int | None = arguments.pop("logprobs", None)
+        if self.logprobs is not None and (
+            type(self.logprobs) is not int or not 0 <= self.logprobs <= MAX_LOGPROBS
+        ):
+            raise InputError(f"logprobs must be an integer from 0 to {MAX_LOGPROBS}, not {self.logprobs!r}")
         self.callbacks = {name: value for name in _CALLBACKS if (value := arguments.pop(name, None))}
         """The caller's own code. It expects to see the whole batch at every step."""
         base = arguments.pop("generation_config", None)
         arguments["synced_gpus"] = arguments.get("synced_gpus") or None
         for name in ("max_new_tokens", "max_length", "num_return_sequences"):
             check(name, arguments.get(name), Count | None)
-        self._by_default = {
-            f"has_default_{name}": all(
-                value is None
-                for value in (
-                    arguments.get(name),
-                    getattr(base, name, None),
-                    getattr(model.generation_config, name),
-                )
-            )
+        sources = arguments, vars(base) if base else {}, vars(model.generation_config)
+        self.default_lengths = {
+            f"has_default_{name}": all(source.get(name) is None for source in sources)
             for name in ("max_length", "min_length")
         }
-        try:
+        with refusing(ValueError, TypeError):
             self.config, rest = model._prepare_generation_config(base, **arguments)
-        except (ValueError, TypeError) as error:
-            raise InputError(" ".join(str(error).split())) from error
-        settings = {name: getattr(self.config, name, None) for name in _OTHER_SEARCHES}
-        passed = {
+        self._passed = {
             name: value
             for name in _FIELDS
             if (value := getattr(base, name, None)) != getattr(model.generation_config, name, None)
-        }
-        passed |= {name: value for name, value in arguments.items() if name not in rest}
-        settings |= {name: value for name, value in passed.items() if name not in _SUPPORTED}
+        } | {name: value for name, value in arguments.items() if name not in rest}
+        self.inputs = {name: value for name, value in rest.items() if value is not None}
+        """What is left for the model itself."""
+        self._refuse_unsupported()
+        model._prepare_special_tokens(self.config, True, device=self.device)
+        if isinstance(ids := self.inputs.get("input_ids"), Tensor) and "attention_mask" not in self.inputs:
+            mask = model._prepare_attention_mask_for_generation(ids.to(self.device), self.config, {})
+            self.inputs["attention_mask"] = mask
+        self.pad = 0 if self.config._pad_token_tensor is None else int(self.config._pad_token_tensor)
+        self.keeps_scores = bool(self.config.return_dict_in_generate and self.config.output_scores)
+        self.keeps_logits = bool(self.config.return_dict_in_generate and self.config.output_logits)
+
+    def require_messages(self) -> None:
+        """Refuses what makes sense only where tokens go in and come out."""
+        stray = [*self.inputs, *(name for name in _OUTPUTS if self._passed.get(name))]
+        if stray or self.config.num_return_sequences > 1:
+            raise InputError(f"{[*stray, 'num_return_sequences'][0]} is an argument of generate only")
+        self.keeps_scores = self.keeps_logits = False
+
+    def seed(self, seed: int | None, lone: bool, copy: int = 0) -> int | None:
+        """Returns a request's own seed, or that of one of its `num_return_sequences` copies.
+
+        None leaves a lone request to torch's global generator, as transformers does.
+        """
+        if seed is None and not lone and self.config.do_sample:
+            seed = int(torch.randint(2**62, ()))
+        return None if seed is None else seed ^ (copy * _SPREAD) % 2**63
+
+    def _refuse_unsupported(self) -> None:
+        settings = {name: getattr(self.config, name, None) for name in _OTHER_SEARCHES}
+        settings |= {name: value for name, value in self._passed.items() if name not in _SUPPORTED}
         for name, value in settings.items():
             if value != _NEUTRAL.get(name) and (value or name == "use_cache") and value is not None:
                 raise InputError(
                     f"{name}={value!r} is not supported: contrafuse decodes greedily or by sampling"
                 )
-        self.inputs = {name: value for name, value in rest.items() if value is not None}
-        """What is left for the model itself."""
-        for name in self.inputs:
-            pictorial = _IMAGE_INPUT.search(name) and (name in shell.arguments or "video" in name)
-            if not pictorial and name not in ("input_ids", "attention_mask", "labels", *TOKEN_INPUTS):
+        for name in self.inputs.keys() - {"input_ids", "attention_mask", "labels", *TOKEN_INPUTS}:
+            taken = name in inspect.signature(type(self.model).forward).parameters
+            if not (_IMAGE_INPUT.search(name) and (taken or "video" in name)):
                 raise InputError(
                     f"{name} is not an option that contrafuse supports; check its spelling, or drop it"
                 )
-        model._prepare_special_tokens(self.config, True, device=self.device)
-        if isinstance(ids := self.inputs.get("input_ids"), Tensor) and "attention_mask" not in self.inputs:
-            mask = model._prepare_attention_mask_for_generation(ids.to(self.device), self.config, {})
-            self.inputs["attention_mask"] = mask
-
-    def require_chat(self, lone: bool) -> None:
-        """Refuses what makes sense for tokens only."""
-        if stray := [
-            *self.inputs,
-            *(["num_return_sequences"] if self.config.num_return_sequences > 1 else []),
-        ]:
-            raise InputError(f"{stray[0]} is an argument of generate only")
-        if "streamer" in self.callbacks and not lone:
-            raise InputError("streamer takes one conversation at a time, not a list")
-        if self.config.return_dict_in_generate:
-            raise InputError("return_dict_in_generate is an argument of generate only")
-
-    def seed(self, seed: int | None, lone: bool) -> int | None:
-        """A request's own. None leaves a lone request to torch's global generator, as transformers does."""
-        return (
-            seed if seed is not None or lone or not self.config.do_sample else int(torch.randint(2**62, ()))
-        )
-
-    def seeds(self, seed: int | None, rows: int) -> list[int | None]:
-        """For the rows of `generate`, in which each prompt stands `num_return_sequences` times."""
-        check("seed", seed, Seed | None)
-        own = [self.seed(seed, rows == 1) for _ in range(rows)]
-        return [
-            None if s is None else s ^ (row % self.config.num_return_sequences * _SPREAD) % 2**63
-            for row, s in enumerate(own)
-        ]
-
-    def announce(self, ids: Tensor) -> None:
-        """A streamer's first call is the prompt."""
-        if "streamer" in self.callbacks:
-            self.callbacks["streamer"].put(ids.cpu())
-
-    def controls(self, ids: Tensor, mask: Tensor, seeds: Sequence[int | None]) -> tuple[Controls, int]:
-        """For a batch with these prompts; and how many tokens it may generate."""
-        config, length = copy.copy(self.config), ids.shape[1]
-        try:
-            self._model._prepare_generated_length(
-                config,
-                model_input_name="input_ids",
-                input_ids_length=length,
-                inputs_tensor=ids,
-                **self._by_default,
-            )
-            self._model._validate_generated_length(config, length, self._by_default["has_default_max_length"])
-            policy = self._policy(config, ids, mask, seeds)
-            criteria = self._model._get_stopping_criteria(
-                config, self.callbacks.get("stopping_criteria", []), self._tokenizer
-            )
-        except ValueError as error:
-            raise InputError(" ".join(str(error).split())) from error
-        # The loop checks these two on the host, which spares a device read.
-        eos = [
-            token
-            for c in criteria
-            if type(c) is EosTokenCriteria
-            for token in c.eos_token_id.flatten().tolist()
-        ]
-        others = StoppingCriteriaList(
-            c for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria)
-        )
-        controls = Controls(
-            policy,
-            eos=frozenset(eos),
-            pad=self.pad,
-            criteria=others or None,
-            streamer=self.callbacks.get("streamer"),
-            on_step=self._on_step,
-            keeps_scores=bool(config.return_dict_in_generate and config.output_scores),
-            keeps_logits=bool(config.return_dict_in_generate and config.output_logits),
-        )
-        return controls, max(criteria.max_length - length, 1)
-
-    @property
-    def pad(self) -> int:
-        return 0 if self.config._pad_token_tensor is None else int(self.config._pad_token_tensor)
-
-    def _policy(self, config: Any, ids: Tensor, mask: Tensor, seeds: Sequence[int | None]) -> Policy:
-        def build(config: Any) -> list[Any]:
-            processors = self._model._get_logits_processor(
-                config,
-                input_ids_seq_length=ids.shape[1],
-                encoder_input_ids=ids,
-                prefix_allowed_tokens_fn=self.callbacks.get("prefix_allowed_tokens_fn"),
-                logits_processor=self.callbacks.get("logits_processor"),
-                device=ids.device,
-                model_kwargs={"attention_mask": None if mask.all() else mask},
-            )
-            return list(processors)
-
-        unwarped = copy.copy(config)
-        unwarped.do_sample, unwarped.watermarking_config, unwarped.renormalize_logits = False, None, False
-        processors = build(unwarped)
-        generators = [
-            None if seed is None else torch.Generator(ids.device).manual_seed(seed)
-            for seed in (seeds if config.do_sample else ())
-        ]
-        return Policy(processors, build(config)[len(processors) :], generators)
 
 
 @contextmanager
-def ending(streamer: Any) -> Iterator[None]:
-    """Ends a streamer whatever happens, so that a thread which reads it is not left waiting."""
+def refusing(*kinds: type[Exception]) -> Iterator[None]:
+    """Turns transformers' complaint about an option into one line."""
     try:
         yield
-    finally:
-        if streamer is not None:
-            streamer.end()
+    except kinds as error:
+        raise InputError(" ".join(str(error).split())) from error

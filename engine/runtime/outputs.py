@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from .gate import GatedGeneration
 from .generation import Generation
-from .options import Options
+from .options import GenerationOptions
 from .reply import Reply
 
 
@@ -18,23 +19,26 @@ class GenerateOutput(GenerateDecoderOnlyOutput):
     replies: list[Reply] | None = None
 
 
-def assemble(ids: Tensor, jobs: Sequence[Generation], options: Options) -> Any:
+def generate_output(
+    ids: Tensor, jobs: Sequence[Generation | GatedGeneration], options: GenerationOptions
+) -> Any:
     replies = [reply for job in jobs for reply in job.result()]
     steps = max(len(reply.token_ids) for reply in replies)
     padded = [reply.token_ids + [options.pad] * (steps - len(reply.token_ids)) for reply in replies]
     sequences: Any = torch.cat([ids, ids.new_tensor(padded)], dim=1)
     if not options.config.return_dict_in_generate:
         return sequences
+    generations = [job.chosen if isinstance(job, GatedGeneration) else job for job in jobs]
     return GenerateOutput(
         sequences=sequences,
-        scores=_by_step([job.answering.scores for job in jobs], steps, ids.device),
-        logits=_by_step([job.answering.logits for job in jobs], steps, ids.device),
+        scores=_by_step([generation.scores for generation in generations], steps, ids.device),
+        logits=_by_step([generation.logits for generation in generations], steps, ids.device),
         replies=replies,
     )
 
 
 def _by_step(kept: Sequence[Sequence[Tensor]], steps: int, device: torch.device) -> Any:
-    """A [rows, vocabulary] tensor for each step, with zeros for rows that had finished."""
+    """Returns a [rows, vocabulary] tensor for each step, with zeros for rows that had finished."""
     if not kept[0]:
         return None
     return tuple(

@@ -1,6 +1,6 @@
 """What a request returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..methods.gated import Verdict
@@ -19,6 +19,14 @@ class Step:
     """The trigger's w."""
     hesitation: float | None
     """What the trigger measured, if anything: HTDC's hesitation, the top-two margin, or M3ID's max p."""
+    text: str = ""
+    """The characters that this token completes."""
+    logprob: float | None = None
+    """With `logprobs=k`: log p of the token under the main branch, before any contrast or processor."""
+    top_logprobs: dict[int, float] | None = field(default=None, hash=False)
+    """The same for the main branch's k likeliest tokens, likeliest first."""
+    branch_logprobs: dict[str, float] | None = field(default=None, hash=False)
+    """The token's log p under each branch that ran on this step, by name."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Runners feed tokens to a model and own the cache that this needs."""
+"""The workers, which run the model: the fused decoder, and transformers' own forward."""

@@ -1,5 +1,6 @@
 """The fused decoder, written once over the ops and bound to buffers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,23 +11,23 @@ from torch.nn import functional as F
 from ..ops.contract import Attention, Backend, Launch, Packing, Span
 from ..rules import Lens
 from .decoder import Decoder
-from .runner import Output, Stage
-from .storage import Storage
+from .forward_batch import Output
+from .worker import Stage
+from .kv_storage import KVStorage
 
 
 @dataclass
-class Chunk:
-    """The packed tokens of one forward pass, on the host."""
+class Packed:
+    """The tokens of one forward pass, side by side, on the host."""
 
     tokens: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
-    """Where a branch's last token stands."""
-    pictured: list[int] = field(default_factory=list)
-    """Where image tokens stand."""
+    reads: list[int] = field(default_factory=list)
+    """Where the tokens stand that get a row of logits."""
+    image_positions: list[int] = field(default_factory=list)
     features: list[Tensor] = field(default_factory=list)
-    """Theirs, in runs of [1 + DeepStack layers, tokens, hidden]."""
+    """The image tokens' features, in runs of [1 + DeepStack layers, tokens, hidden]."""
 
 
 class Buffers(NamedTuple):
@@ -55,14 +56,14 @@ class Buffers(NamedTuple):
 
 
 class Program:
-    """Every layer, for a fixed number of tokens. A shorter chunk is padded."""
+    """Every layer, for a fixed number of tokens. Fewer tokens are padded."""
 
-    def __init__(self, decoder: Decoder, backend: Backend, storage: Storage, buffers: Buffers) -> None:
+    def __init__(self, decoder: Decoder, backend: Backend, storage: KVStorage, buffers: Buffers) -> None:
         self._decoder, self._stream = decoder, buffers.stream
         stream, qkv, mixed, gated, cos, sin = buffers
         # One tensor, so that a pass costs one upload. Its rows are padded to keep them 16-byte aligned.
         self._indices = storage.table.new_zeros(5, -(-len(stream) // 4) * 4)
-        self._tokens, self._slots, rows, indices, self._ends = self._indices[:, : len(stream)]
+        self._tokens, self._slots, rows, indices, self._reads = self._indices[:, : len(stream)]
         self._rotations = list(zip(storage.rotations, (cos, sin), strict=True))
         self._packing = packing = Packing(storage.table, rows, indices, cos, sin, [])
         self._layers = [
@@ -78,48 +79,55 @@ class Program:
             for layer, keys, values in zip(decoder.layers, storage.keys, storage.values, strict=True)
         ]
 
-    def load(self, chunk: Chunk) -> None:
-        rows = [span.row for span in chunk.spans for _ in range(span.fresh)]
-        indices = [span.cached + at for span in chunk.spans for at in range(span.fresh)]
+    def load(self, packed: Packed) -> None:
+        rows = [span.row for span in packed.spans for _ in range(span.fresh)]
+        indices = [span.cached + at for span in packed.spans for at in range(span.fresh)]
         width = self._indices.shape[1]
-        lines = [chunk.tokens, chunk.slots, rows, indices, chunk.ends]
+        lines = [packed.tokens, packed.slots, rows, indices, packed.reads]
         padded = torch.tensor([line + [0] * (width - len(line)) for line in lines], dtype=torch.int32)
         self._indices.copy_(padded, non_blocking=True)
-        self._packing.spans = chunk.spans
+        self._packing.spans = packed.spans
 
-    def run(self, states: Tensor, first_layer: int, pictured: Chunk | None = None) -> None:
-        """Leaves the output of each layer from `first_layer` on, at the chunk's ends, in `states`."""
-        stream, ends = self._stream, self._ends[: states.shape[1]]
+    def run(self, taps: Mapping[int, Tensor], images: Packed | None = None) -> None:
+        """Leaves the output of each layer that `taps` names in its tensor, for the tokens that are read."""
+        stream = self._stream
         stream.copy_(F.embedding(self._tokens, self._decoder.embedding))
         for by_slot, by_token in self._rotations:
             torch.index_select(by_slot, 0, self._slots, out=by_token)
         deepstack: list[Tensor] = []
-        if pictured and pictured.features:
-            where = torch.tensor(pictured.pictured, device=stream.device)
-            embeddings, *deepstack = torch.cat(pictured.features, dim=1)
+        if images:
+            where = torch.tensor(images.image_positions, device=stream.device)
+            embeddings, *deepstack = torch.cat(images.features, dim=1)
             stream[where] = embeddings.float()
+        reads = self._reads[: max((states.shape[0] for states in taps.values()), default=0)]
         for layer, launches in enumerate(self._layers):
             for launch in launches:
                 launch()
             if layer < len(deepstack):
                 stream[where] += deepstack[layer]
-            if layer >= first_layer:
-                torch.index_select(stream, 0, ends, out=states[layer])
+            if layer in taps:
+                torch.index_select(stream, 0, reads, out=taps[layer])
 
 
 class Readout:
-    """The head and the stage that follows it, for a fixed number of branches."""
+    """The head and the stage that follows it, for a fixed number of rows. `layers` ends with the last."""
 
     def __init__(
-        self, decoder: Decoder, backend: Backend, states: Tensor, logits: Tensor, stage: Stage
+        self,
+        decoder: Decoder,
+        backend: Backend,
+        layers: tuple[int, ...],
+        states: Tensor,
+        logits: Tensor,
+        stage: Stage | None,
     ) -> None:
-        self.states = states
-        self.first_layer = len(states) - 1 if stage.first_layer is None else stage.first_layer
-        self.output = Output(logits, Lens(states, *decoder.head, *decoder.norm))
+        self.taps = dict(zip(layers, states, strict=True))
+        self.output = Output(logits, Lens(states, *decoder.head, *decoder.norm), layers)
         self._launches: list[Launch] = [
-            backend.norm_project(states[-1], decoder.norm, [decoder.head], logits),
-            stage.bind(self.output),
+            backend.norm_project(states[-1], decoder.norm, [decoder.head], logits)
         ]
+        if stage:
+            self._launches.append(stage.bind(self.output))
 
     def run(self) -> None:
         for launch in self._launches:

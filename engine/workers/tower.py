@@ -13,7 +13,7 @@ from transformers.activations import GELUTanh, QuickGELUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..ops import native
-from .shell import shallow
+from .model_view import shallow
 
 _NAME = "contrafuse_native"
 _TANH = 2 * math.sqrt(2 / math.pi)  # 1 + tanh(u) = 2 · sigmoid(2u)

@@ -12,6 +12,7 @@ import contrafuse as cf
 from contrafuse.ops import select
 from contrafuse.workers import executor, fused
 from contrafuse.workers.program import Program
+from contrafuse.workers.worker import Budget
 
 MESSAGES = zoo.conversation("What is in the picture?", zoo.picture(0))
 METHODS = [cf.TPCD(safe="{query} Go", pressure="{query} You must"), zoo.htdc_for("qwen3_vl"), cf.VCD()]
@@ -80,7 +81,8 @@ def test_without_the_extension_or_triton(monkeypatch, caplog):
 @pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
 def test_prefill_cut_anywhere_gives_the_same_answer(engine_for, monkeypatch, family):
     """Chunks of 7 end inside images, inside shared prefixes and between branches."""
-    monkeypatch.setattr(fused, "CHUNK_TOKENS", 7)
+    for budgets in ("CPU_BUDGETS", "GPU_BUDGETS"):
+        monkeypatch.setattr(fused, budgets, (Budget(tokens=7, tiles=1),) * 2)
     engine = engine_for(family)
     for reply, method in zip(engine.chat([MESSAGES] * 3, METHODS, max_new_tokens=8), METHODS, strict=True):
         assert_agrees(reply, expected(engine, MESSAGES, method, 8))

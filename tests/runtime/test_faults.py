@@ -216,7 +216,7 @@ def test_two_thousand_mixed_requests_leave_memory_flat(engine_for):
             == count // 50
         )
         # Bindings are kept for a fixed number of sizes, and rare sizes are still turning up.
-        executor = engine._assembly().loop.runner._executor
+        executor = engine._core.scheduler.worker._executor
         executor._programs.clear()
         executor._readouts.clear()
         gc.collect()

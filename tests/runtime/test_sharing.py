@@ -8,8 +8,8 @@ import zoo
 from agreement import assert_agrees, assert_nothing_held, expected, tokenized
 
 import contrafuse as cf
-from contrafuse.runtime import loop
-from contrafuse.workers import generic
+from contrafuse.workers import fallback, fused
+from contrafuse.workers.worker import Budget
 
 PICTURE = zoo.picture(0)
 MESSAGES = zoo.conversation("What is in the picture?", PICTURE)
@@ -46,7 +46,7 @@ def test_tpcd_encodes_the_image_and_computes_the_prefix_once(engine_for, tower_r
     assert (stats.prefill_tokens, stats.reused_tokens) == (safe + pressure - common, common)
     if engine.runner == "fused":
         assert stats.forward_passes == 10
-        assert engine._assembly().loop.runner.pool.idle == safe + pressure - common
+        assert engine._core.scheduler.cache.pool.idle == safe + pressure - common
 
 
 @both_runners
@@ -109,7 +109,7 @@ def test_tokens_do_not_depend_on_company_order_cache_or_pool(engine_for, family,
     assert (
         len({len(tokens) for tokens in alone.values()}) > 2
     )  # so requests join and leave at different steps
-    monkeypatch.setattr(loop, "_PROMPT_TOKENS_A_STEP", 60)
+    monkeypatch.setattr(fused, "CPU_BUDGETS", (Budget(60, 2), Budget(20, 1)))
     for settings in ({}, {"max_batch": 3}, {"cache_bytes": 0}, {"cache_bytes": 400_000}):
         engine = engine_for(family, **settings)
         for _ in ("cold", "warm"):
@@ -132,7 +132,7 @@ def test_the_pool_and_its_table_grow_under_a_running_request(engine_for):
 def test_the_cache_stays_within_its_budget(engine_for):
     engine = engine_for(cache_bytes=1_000_000)
     engine.chat([zoo.conversation("What?", zoo.picture(seed)) for seed in range(40)], "vcd", max_new_tokens=3)
-    storage = engine._assembly().loop.runner._storage
+    storage = engine._core.scheduler.worker._storage
     assert 500_000 < sum(tensor.nbytes for tensor in storage.keys + storage.values) <= 1_000_000
 
 
@@ -140,7 +140,7 @@ def test_a_request_beyond_the_budget_runs_and_gives_the_memory_back(engine_for):
     engine = engine_for(cache_bytes=1_000_000)
     first = engine.chat(MESSAGES, "htdc", max_new_tokens=1).token_ids
     assert engine.chat(MESSAGES, "htdc", max_new_tokens=1900, eos_token_id=first).token_ids == first
-    assert engine._assembly().loop.runner._storage.slots == 0
+    assert engine._core.scheduler.worker._storage.slots == 0
 
 
 def test_a_cached_noised_prefix_draws_no_noise(engine_for, monkeypatch):
@@ -159,7 +159,7 @@ def test_a_prefix_at_other_positions_is_not_reused(engine_for, device):
 
 
 def test_a_model_that_may_not_be_causal_is_fed_as_generate_feeds_it(engine_for, monkeypatch):
-    monkeypatch.setattr(generic, "_CAUSAL", ())
+    monkeypatch.setattr(fallback, "_CAUSAL", ())
     engine, method = engine_for("gemma3"), cf.HTDC(trigger="random", random_rate=0.3)
     reply = engine.chat(MESSAGES, method, max_new_tokens=12)
     assert_agrees(reply, expected(engine, MESSAGES, method, 12))

@@ -63,6 +63,6 @@ def changed(reply):
 
 
 def assert_nothing_held(engine):
-    runner = engine._assembly().loop.runner
-    assert not runner._seats
-    assert runner.name != "fused" or runner.pool.held == 0
+    scheduler = engine._core.scheduler
+    assert not (scheduler.running or scheduler.waiting or scheduler.worker._branches)
+    assert scheduler.worker.name != "fused" or scheduler.cache.pool.in_use == 0

@@ -149,7 +149,7 @@ def test_the_model_is_left_as_it_was_and_not_copied(family):
     engine.chat(MESSAGES, zoo.htdc_for(family), max_new_tokens=6)
     assert state() == before
     theirs = {p.data_ptr() for p in model.parameters()}
-    assert {p.data_ptr() for p in engine._assembly().shell.model.parameters()} == theirs
+    assert {p.data_ptr() for p in engine._core.scheduler.worker._view.model.parameters()} == theirs
 
 
 def test_what_is_no_generating_model_is_refused():

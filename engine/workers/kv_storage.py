@@ -1,4 +1,4 @@
-"""The KV pool's tensors."""
+"""The tensors of the KV cache."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from .decoder import Decoder
 
 
-class Storage:
+class KVStorage:
     """Each slot's keys, values and rotation, and the table of each branch's slots. Row 0 serves padding."""
 
     def __init__(self, decoder: Decoder) -> None:

@@ -1,0 +1,86 @@
+"""Keeps the scheduler, the worker and the sampler in step with a model that its owner may change."""
+
+import os
+import threading
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..ops.select import BackendName
+from ..prompts.reader import Reader
+from ..workers.fingerprint import ModelWatcher
+from ..workers.model_view import input_device
+from ..workers.select import RunnerName, default_cache_bytes, select_worker
+from ..workers.worker import Worker
+from .driver import Driver
+from .forking import require_safe_process
+from .limits import ModelLimits
+from .sampler import Sampler
+from .scheduler import Scheduler
+
+# Processed pixels stay on the host, whatever the model's device.
+_PIXEL_BYTES = 1 << 28
+
+
+class EngineCore:
+    """Belongs to one model in one process."""
+
+    def __init__(
+        self,
+        model: Any,
+        backend: BackendName,
+        runner: RunnerName,
+        cache_bytes: int | None,
+        max_batch: int,
+        frozen: bool,
+    ) -> None:
+        self.model, self.process = model, os.getpid()
+        require_safe_process(input_device(model))
+        self._settings = backend, runner, cache_bytes
+        self._watcher = None if frozen else ModelWatcher(model)
+        self._lock, self._stale = threading.Lock(), False
+        self._reader: Reader | None = None
+        self._pixel_bytes = min(
+            default_cache_bytes(torch.device("cpu")) if cache_bytes is None else cache_bytes, _PIXEL_BYTES
+        )
+        self.scheduler = Scheduler(*self._build(), max_batch)
+        self.driver = Driver(self.scheduler, input_device(model))
+
+    def refresh(self) -> None:
+        """Builds the worker again if the model has changed, which drops every cache."""
+        self.driver.require_usable()
+        require_safe_process(self.driver.device)
+        with self._lock:
+            if (self._watcher and self._watcher.changed()) or self._stale:
+                self._stale = True
+                self.driver.between_steps(self._rebuild)
+                self._stale = False
+
+    def clear(self) -> None:
+        self.driver.require_usable()
+        self.driver.between_steps(self.scheduler.clear)
+        if self._reader:
+            self._reader.clear()
+
+    def reader(self, processor: Any) -> Reader:
+        if not hasattr(processor, "tokenizer"):
+            raise InputError("this needs the model's processor, as in Engine(model, processor)")
+        if not (reader := self._reader) or reader.processor is not processor:
+            reader = self._reader = Reader(
+                processor, self.limits.image_token, self.limits.context, self._pixel_bytes
+            )
+        return reader
+
+    def _rebuild(self) -> None:
+        # The old KV goes first, so that the new budget counts its memory as free.
+        self.scheduler.clear()
+        self.scheduler.worker.reset(shrink=True)
+        self.scheduler.replace(*self._build())
+        self.driver.device, self._reader = input_device(self.model), None
+
+    def _build(self) -> tuple[Worker, Sampler]:
+        self.limits = ModelLimits.of(self.model)
+        worker, self.reason, backend = select_worker(self.model, *self._settings, self.limits.vocabulary)
+        self.backend = backend.name
+        return worker, Sampler(backend, input_device(self.model), self.limits.vocabulary)

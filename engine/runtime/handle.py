@@ -1,0 +1,85 @@
+"""A request that runs in the background."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any
+
+from .driver import Driver
+from .job import Job
+from .reply import Choice, Reply, Step
+
+_Link = Future["tuple[Step, _Link] | None"]
+
+
+class Handle:
+    """Iterate over it for the steps, or await it for the result. The request never waits for its consumer.
+
+    Every iteration starts at the first step. It raises the request's error, and simply ends after `cancel`.
+    """
+
+    def __init__(self, driver: Driver, job: Job, result: Callable[[], Reply | Choice]) -> None:
+        self._driver = driver
+        self._future: Future[Reply | Choice] = Future()
+        self._first = self._last = _link()
+        self._future.add_done_callback(lambda future: future.cancelled() and driver.abort([job]))
+        job.on_step, job.notifies_at_once = self._add, True
+        job.on_done = lambda: self._finish(job, result)
+        driver.add(job, background=True)
+
+    def result(self, timeout: float | None = None) -> Reply | Choice:
+        """Waits for the end. It raises the request's error, `CancelledError` or `TimeoutError`."""
+        self._driver.require_usable()
+        return self._future.result(timeout)
+
+    def cancel(self) -> bool:
+        """Ends the request and frees its KV. Returns False if it had already ended by itself."""
+        return self._future.cancel()
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def __await__(self) -> Generator[Any, None, Reply | Choice]:
+        """Cancelling the task that awaits cancels the request too."""
+        return asyncio.wrap_future(self._future).__await__()
+
+    def __iter__(self) -> Iterator[Step]:
+        self._driver.require_usable()
+        link = self._first
+        while (found := link.result()) and not self._future.cancelled():
+            step, link = found
+            yield step
+        self._raise_error()
+
+    async def __aiter__(self) -> AsyncIterator[Step]:
+        link = self._first
+        while (found := await asyncio.wrap_future(link)) and not self._future.cancelled():
+            step, link = found
+            yield step
+        self._raise_error()
+
+    def _add(self, step: Step) -> None:
+        link, self._last = self._last, _link()
+        link.set_result((step, self._last))
+
+    def _finish(self, job: Job, result: Callable[[], Reply | Choice]) -> None:
+        with suppress(InvalidStateError):  # it has been cancelled
+            try:
+                if job.error:
+                    raise job.error
+                self._future.set_result(result())
+            except Exception as error:
+                self._future.set_exception(error)
+        self._last.set_result(None)
+
+    def _raise_error(self) -> None:
+        if not self._future.cancelled():
+            self._future.result()
+
+
+def _link() -> _Link:
+    """Returns a future of a step and the next link, which a consumer that gives up cannot cancel."""
+    link: _Link = Future()
+    link.set_running_or_notify_cancel()
+    return link

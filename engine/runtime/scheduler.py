@@ -1,0 +1,264 @@
+"""The scheduler: which jobs run, and which of their tokens go into each forward pass."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count, pairwise
+
+from ..errors import NotFiniteError
+from ..workers.forward_batch import ForwardBatch, NewBranch, Span
+from ..workers.worker import Usage, Worker
+from .job import Branch, Job
+from .kv_cache import kv_cache_for
+from .sampler import Sampler
+
+
+@dataclass
+class _Schedule:
+    """One pass as it is being planned, with what is left of its budget."""
+
+    tokens: int
+    tiles: int
+    rows: int
+    starts: dict[Branch, int] = field(default_factory=dict)
+    """Where the span of each branch that is fed starts."""
+    fed: dict[Job, bool] = field(default_factory=dict)
+    """The jobs that have tokens in the pass, and whether they are prefilling."""
+    ready: list[Job] = field(default_factory=list)
+    """The jobs whose due branches the pass reads."""
+    starting: dict[int, Usage] = field(default_factory=dict)
+    """The accounts that the pass's time is booked to, as start-up."""
+
+
+class Scheduler:
+    """Serves jobs first come, first served. Any thread may `add` and `abort`, and one at a time do the rest.
+
+    A job is admitted if the tokens that it has now fit the KV cache. When the running jobs outgrow the cache,
+    the youngest is preempted: it gives up its KV, and computes it again when there is space.
+    """
+
+    def __init__(self, worker: Worker, sampler: Sampler, max_batch: int) -> None:
+        self.worker, self.sampler, self.max_batch = worker, sampler, max_batch
+        self.cache = kv_cache_for(worker.capabilities)
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self._aborted: deque[Job] = deque()
+        self._started: dict[int, Branch] = {}
+        self._new: dict[Branch, NewBranch] = {}
+        """Branches that have started, but of which the worker has not heard."""
+
+    def add(self, job: Job) -> None:
+        self.waiting.append(job)
+
+    def abort(self, job: Job) -> None:
+        """Marks a job, so that the next `step` or `retire` ends it."""
+        if not job.done:
+            job.fail(CancelledError())
+            self._aborted.append(job)
+
+    def step(self) -> list[Job]:
+        """Runs one forward pass, and returns the jobs that have ended."""
+        ended, began = self.retire(), time.perf_counter()
+        self._admit()
+        schedule, output = self._schedule(), None
+        try:
+            if schedule.starts:
+                batch = self._batch(schedule)
+                stage = self.sampler.prepare(schedule.ready, batch)
+                if (output := self.worker.run(batch, stage)) and stage:
+                    self.sampler.sample(schedule.ready, stage, output)
+        except Exception as error:
+            self._recover(list(schedule.fed), error)
+            return ended + self.retire()
+        for usage in schedule.starting.values():
+            usage.startup_seconds += time.perf_counter() - began
+        for job in schedule.ready:
+            assert output
+            try:
+                if not job.error:
+                    job.update(output)
+            except Exception as error:  # a fault in a caller's own code ends that caller's job alone
+                job.fail(error)
+        if any(isinstance(job.error, NotFiniteError) for job in schedule.ready):
+            self.clear()  # attention can spread a NaN to the earlier tokens that others share
+        return ended + self.retire()
+
+    def retire(self) -> list[Job]:
+        """Ends the jobs that have finished, failed or been aborted, frees their KV, and returns them."""
+        ended = [job for job in self.running if job.finished or job.error]
+        while self._aborted:
+            with suppress(ValueError):
+                self.waiting.remove(job := self._aborted.popleft())
+                ended.append(job)
+        for job in ended:
+            job.keep([])
+            job.done = True
+        for job in self.running:
+            self._release(job.dropped)
+            job.dropped.clear()
+        self.running = [job for job in self.running if not job.done]
+        if not self.running and self.cache.slots > (self.worker.capabilities.slots or 0):
+            self._restart()
+        return ended
+
+    def clear(self) -> None:
+        """Forgets all KV and image features. Running jobs compute theirs again."""
+        self._restart()
+        self.worker.clear()
+
+    def replace(self, worker: Worker, sampler: Sampler) -> None:
+        """Moves the running jobs to another worker."""
+        self.worker, self.sampler = worker, sampler
+        self.clear()
+
+    def interrupt(self, error: Exception) -> list[Job]:
+        """Ends the running jobs after a step that was cut short at an unknown point, and returns them."""
+        self._restart()
+        self.worker.reset()
+        for job in self.running:
+            job.fail(error)
+        return self.retire()
+
+    def _admit(self) -> None:
+        running = self.running
+        while len(running) > 1 and not self._fit(running):
+            self._release(running[-1].branches)
+            self.waiting.appendleft(running.pop())
+        while self.waiting and (not running or self._fit([*running, self.waiting[0]])):
+            running.append(self.waiting.popleft())
+
+    def _fit(self, jobs: list[Job]) -> bool:
+        return len(jobs) <= self.max_batch and not any(job.isolated for job in jobs) and self.cache.fits(jobs)
+
+    def _schedule(self) -> _Schedule:
+        worker = self.worker.capabilities
+        busy = len(self.running) > 1 and any(job.answering for job in self.running)
+        schedule = _Schedule(*(worker.busy_budget if busy else worker.idle_budget), worker.max_rows)
+        for job in sorted(self.running, key=lambda job: not job.answering):
+            try:
+                if not job.error:
+                    self._schedule_job(job, schedule)
+            except Exception as error:  # its pixels could not be made or encoded
+                job.fail(error)
+        return schedule
+
+    def _schedule_job(self, job: Job, schedule: _Schedule) -> None:
+        """Feeds the job's due branches as far as the budget goes. Their last tokens go into one pass."""
+        due = job.due(self.worker.capabilities)
+        if any(branch.prefilling or len(branch.tokens) > branch.cached + 1 for branch in due):
+            if not all(self._prefill(job, b, len(b.prompt.ids) - 1, schedule) for b in due):
+                return
+            if job in schedule.fed and self.worker.capabilities.separate_prefill:
+                return
+            if not all(self._prefill(job, b, len(b.tokens) - b.rows, schedule) for b in due):
+                return
+        if not job.answering:
+            rows = sum(branch.rows for branch in due)
+            if rows > schedule.rows and schedule.rows < self.worker.capabilities.max_rows:
+                return
+            schedule.rows -= rows
+        for branch in due:
+            self._feed(job, branch, len(branch.tokens), schedule)
+        schedule.ready.append(job)
+
+    def _prefill(self, job: Job, branch: Branch, goal: int, schedule: _Schedule) -> bool:
+        """Brings the branch towards `goal` cached tokens, and returns whether it has got there."""
+        if not branch.id and not (schedule.tokens > 0 and self._start(job, branch, schedule)):
+            return False
+        least = 0 if branch.cached else self.cache.first_span(branch)
+        if branch.cached < goal >= least and schedule.tokens > 0:
+            end = max(least, min(goal, branch.cached + schedule.tokens))
+            schedule.tokens -= end - branch.cached
+            self._feed(job, branch, end, schedule)
+        return branch.cached >= goal or least > goal
+
+    def _start(self, job: Job, branch: Branch, schedule: _Schedule) -> bool:
+        """Finds what the branch can reuse. If it needs features that are pending, it must try again."""
+        prompt, usage = branch.prompt, branch.usage
+        schedule.starting[id(usage)] = usage
+        parent = self.cache.start(branch, job.branches)
+        if prompt.images and branch.cached <= (prompt.image_positions or [0])[-1]:
+            branch.features = branch.features or self.worker.features(prompt)
+            schedule.tiles -= self.worker.encode(branch.features, prompt, schedule.tiles, usage)
+            if branch.features.pending:
+                self.cache.release(branch)  # by the time they are ready, more of the prefix may be too
+                return False
+        inputs = {} if self.worker.capabilities.packs else prompt.token_inputs
+        if branch.features and not self.worker.capabilities.packs and prompt.images:
+            inputs = {**inputs, **prompt.images.inputs}
+        positions = self.worker.positions(prompt)
+        branch.id = next(number for number in count(1) if number not in self._started)
+        self._started[branch.id] = branch
+        self._new[branch] = NewBranch(branch.id, branch.cached, positions, parent and parent.id, inputs)
+        usage.reused_tokens += branch.cached
+        usage.prefill_tokens += len(prompt.ids) - branch.cached
+        return True
+
+    def _feed(self, job: Job, branch: Branch, end: int, schedule: _Schedule) -> None:
+        self.cache.extend(branch, end)
+        schedule.starts.setdefault(branch, branch.cached)
+        schedule.fed[job] = branch.prefilling or schedule.fed.get(job, False)
+        if branch.prefilling:
+            schedule.starting[id(branch.usage)] = branch.usage
+        branch.cached = end
+
+    def _batch(self, schedule: _Schedule) -> ForwardBatch:
+        batch = ForwardBatch(slots=self.cache.slots, prefill=all(schedule.fed.values()))
+        row, counted = 0, set[int]()
+        for branch, start in schedule.starts.items():
+            batch.new += [self._new.pop(branch)] if branch in self._new else []
+            spans = _spans(branch, start, self.cache.cuts(branch, start))
+            batch.spans += spans
+            if spans[-1].rows:
+                branch.row, row = row, row + branch.rows
+                branch.prefilling, branch.features = False, None
+            if not self.worker.capabilities.packs or id(branch.usage) not in counted:
+                branch.usage.forward_passes += len(spans)
+                counted.add(id(branch.usage))
+        batch.layers = tuple(sorted({layer for span in batch.spans for layer in span.layers}))
+        return batch
+
+    def _recover(self, jobs: list[Job], error: Exception) -> None:
+        """After a failed pass the KV may be half written. A job that was not alone in it tries again alone."""
+        if len(jobs) == 1:
+            jobs[0].fail(error)
+        for job in jobs:
+            job.isolated = True
+        self._restart()
+        self.worker.reset()
+
+    def _release(self, branches: Iterable[Branch]) -> None:
+        for branch in branches:
+            self.cache.release(branch)
+            if self._started.pop(branch.id, None):
+                self.worker.release(branch.id)
+            self._new.pop(branch, None)
+            branch.id, branch.features, branch.prefilling = 0, None, True
+
+    def _restart(self) -> None:
+        """Empties the KV cache without trusting its books. Storage beyond the budget is given back."""
+        if self.cache.slots > (self.worker.capabilities.slots or 0):
+            self.worker.reset(shrink=True)
+        self.cache = kv_cache_for(self.worker.capabilities)
+        branches = [*self._started.values(), *(b for job in self.running for b in job.branches + job.dropped)]
+        for branch in branches:
+            branch.slots = []
+        self._release(branches)
+
+
+def _spans(branch: Branch, start: int, cuts: Mapping[int, bool]) -> list[Span]:
+    """Returns the branch's tokens from `start` to `cached`, cut at these places."""
+    spans, images = [], branch.prompt.image_positions
+    ends = sorted(at for at in cuts if start < at < branch.cached)
+    for begin, end in pairwise([start, *ends, branch.cached]):
+        rows = max(0, end - max(begin, len(branch.tokens) - branch.rows))
+        features = branch.features if begin <= (images or [0])[-1] else None
+        layers = branch.layers if rows else ()
+        tokens = branch.tokens[begin:end]
+        spans.append(
+            Span(branch.id, begin, tokens, branch.slots, rows, layers, features, images, cuts.get(end, False))
+        )
+    return spans

@@ -1,0 +1,69 @@
+"""Reads the outputs of a transformers decoder's layers, for the last few tokens only."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..rules import Lens
+from .model_view import ModelView, shallow
+
+_FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "embedding_norm", "ln_f")
+
+
+class LayerTaps:
+    """Hooks private copies of the layers. `output_hidden_states` would keep every state of a whole prompt."""
+
+    def __init__(self, view: ModelView) -> None:
+        self._view, text = view, view.model.get_decoder()
+        self._depth: int = view.model.config.get_text_config().num_hidden_layers
+        layers = next(
+            (m for m in text.modules() if isinstance(m, nn.ModuleList) and len(m) == self._depth), None
+        )
+        self._norm = next((getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name)), None)
+        self._wanted: Sequence[int] = ()
+        self._rows = 0
+        self._recorded: dict[int, Tensor] = {}
+        self._layers = layers and view.private(layers)
+        for at, layer in enumerate(self._layers or ()):
+            self._layers[at] = shallow(layer)
+            self._layers[at].register_forward_hook(partial(self._record, at))
+
+    def run(self, forward: Callable[..., Any], layers: Sequence[int], rows: int) -> tuple[Any, Tensor]:
+        """Returns a pass's output, and these layers' normalised outputs as [layers, last rows, hidden]."""
+        if self._norm is None:
+            raise InputError(
+                f"hesitation needs the final norm of {type(self._view.model.get_decoder()).__name__}; "
+                "use another trigger or method"
+            )
+        if not self._layers:  # the hooks cannot be reached, so transformers has to collect the states
+            output = forward(output_hidden_states=True)
+            *inner, last = (state[0, -rows:] for state in output.hidden_states)
+            states = [
+                self._norm(inner[at + 1 - self._depth]) if at + 1 < self._depth else last for at in layers
+            ]
+            return output, torch.stack([state.to(last) for state in states])
+        self._wanted, self._rows = layers, rows
+        try:
+            output = forward(output_hidden_states=False)
+            states = [self._recorded[at].to(self._view.device) for at in layers]
+        finally:
+            self._wanted, self._recorded = (), {}
+        return output, self._norm(torch.stack(states))
+
+    def lens(self, states: Tensor) -> Lens:
+        head, device = self._view.model.get_output_embeddings(), self._view.device
+        plain = type(head) is nn.Linear and type(head.weight.data) is Tensor and not head._forward_hooks
+        if plain and head.weight.device == device:
+            return Lens(states.to(device), head.weight, head.bias)
+        # An adapter or a quantised head has no rows to read.
+        return Lens(head(states).to(device), None)
+
+    def _record(self, at: int, module: nn.Module, inputs: Any, output: Any) -> None:
+        """Also stands in for the next layer, since Mllama skips some layers when there is no image."""
+        if wanted := [layer for layer in (at, at + 1) if layer in self._wanted]:
+            hidden = output[0] if isinstance(output, tuple) else output
+            self._recorded.update(dict.fromkeys(wanted, hidden.flatten(0, -3)[0, -self._rows :].clone()))

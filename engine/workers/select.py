@@ -1,0 +1,51 @@
+"""Builds the worker for a model as it is now."""
+
+from importlib import import_module
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ..ops.contract import Backend
+from ..ops.select import BackendName, select
+from .fallback import TransformersWorker
+from .families import fused_decoder
+from .feature_cache import FeatureCache
+from .fused import FusedWorker
+from .model_view import ModelView
+from .survey import alteration
+from .worker import Worker
+
+RunnerName = Literal["auto", "transformers"]
+
+
+class Selection(NamedTuple):
+    worker: Worker
+    reason: str
+    """Why this worker runs the model."""
+    backend: Backend
+
+
+def select_worker(
+    model: Any, backend_name: BackendName, runner: RunnerName, cache_bytes: int | None, vocabulary: int
+) -> Selection:
+    view = ModelView(model)
+    backend = select(backend_name, view.device, view.dtype)
+    budget = default_cache_bytes(view.device) if cache_bytes is None else cache_bytes
+    # Foreign code can change what it does between calls, so nothing is kept from one to the next.
+    altered = alteration(model)
+    images = FeatureCache(0 if altered else budget // 8, view.device)
+    if backend.name == "native" and not altered:
+        view.replace_tower(import_module(".tower", __package__).accelerated)
+    decoder = fused_decoder(model) if runner == "auto" else "it was asked for"
+    if isinstance(decoder, str):
+        return Selection(TransformersWorker(view, images, vocabulary), decoder, backend)
+    worker = FusedWorker(view, decoder, backend, images, budget - budget // 8)
+    return Selection(worker, f"{model.config.model_type} is a family of the fused decoder", backend)
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    """Returns the budget for KV and image features together."""
+    if device.type != "cuda":
+        return 1 << 30
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + cached) // 2
