@@ -3,6 +3,9 @@
 // Packed tokens fall into runs, each of adjacent tokens of one branch. A run with enough queries to fill
 // registers goes to flash.h; the tokens of the others go to decoding.h. All stores come first, since a branch
 // may read slots that another writes.
+//
+// An invariant pass sends every run to flash.h. There a query has its own lane, blocks of keys start at fixed
+// positions, and a masked key adds an exact zero, so a query's bits do not depend on the other queries.
 
 #include "decoding.h"
 #include "flash.h"
@@ -77,7 +80,9 @@ class Pass {
   T* head_of(const Array& array, Size token, Size head) const {
     return row_of<T>(array, token) + head * dim_;
   }
-  bool is_short(const Run& run) const { return run.tokens == 1 || run.tokens * group_ <= kFewQueries; }
+  bool is_short(const Run& run) const {
+    return !job_.invariant && (run.tokens == 1 || run.tokens * group_ <= kFewQueries);
+  }
 
   void rotate(const T* from, const Norm& norm, Size token, float* spare, T* to) const {
     if (norm.weight.data)

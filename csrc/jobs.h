@@ -41,12 +41,14 @@ struct Projection {
   Norm norm;
   const Linear* linears;
   Array out;
+  bool invariant;  // A token's bits must not depend on the other tokens.
 };
 
 struct Attend {
   Array qkv, table, rows, indices, cos, sin, keys, values, out;
   Norm q_norm, k_norm;
   float scale;
+  bool invariant;
 };
 
 // Each is [batch, heads, tokens, head_dim].

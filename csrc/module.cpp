@@ -55,8 +55,10 @@ void parse(PyObject* arguments, const char* format, Values*... values) {
 Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   const char* finish;
   PyObject *x, *norm, *pairs, *out;
+  int invariant;
   Projection job{};
-  parse(arguments, "sOOfO!O", &finish, &x, &norm, &job.norm.eps, &PyTuple_Type, &pairs, &out);
+  parse(arguments, "sOOfO!Op", &finish, &x, &norm, &job.norm.eps, &PyTuple_Type, &pairs, &out, &invariant);
+  job.invariant = invariant;
   const std::string_view name = finish;
   job.finish = name == "add" ? Finish::add : name == "gate" ? Finish::gate : Finish::store;
   job.x = arrays.contiguous(x, 2);
@@ -93,8 +95,9 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
 Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   PyObject *qkv, *table, *rows, *indices, *cos, *sin, *keys, *values, *q_norm, *k_norm, *out;
   float q_eps, k_eps, scale;
-  parse(arguments, "OOOOOOOOfOfOfO", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
-        &q_norm, &q_eps, &k_norm, &k_eps, &out);
+  int invariant;
+  parse(arguments, "OOOOOOOOfOfOfOp", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
+        &q_norm, &q_eps, &k_norm, &k_eps, &out, &invariant);
   const auto take = [&](PyObject* object, int axes) { return arrays.contiguous(object, axes); };
   const Attend job{take(qkv, 2),
                    take(table, 2),
@@ -107,7 +110,8 @@ Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
                    take(out, 2),
                    {take(q_norm, 1), q_eps},
                    {take(k_norm, 1), k_eps},
-                   scale};
+                   scale,
+                   bool(invariant)};
   const Dtype dtype = job.keys.dtype;
   const Size tokens = job.qkv.rows, dim = job.keys.columns, kv_width = job.keys.layers * dim;
   REQUIRE(has_model_dtype(job.keys) && dim % 2 == 0);

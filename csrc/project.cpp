@@ -3,6 +3,9 @@
 // A task is a slab of output columns, for all tokens. Its weight rows are dealt into as many long runs as a
 // tile has rows, and each tile takes the next row of every run. Memory then sees a few sequential streams,
 // which it serves about 40% faster than adjacent rows read in step.
+//
+// An invariant projection avoids the dot tile. The other two add a token's products one by one, in the order
+// of the inputs, so no choice of slab, block, panel or depth changes a bit.
 
 #include "tiles.h"
 
@@ -110,6 +113,14 @@ NEVER_INLINE void sweep(const Slab<T>& slab, Size begin, Size end, const Vec* x,
   }
 }
 
+// The tokens from `begin` on, as rows of words.
+template <class T>
+ALWAYS_INLINE void stage_tokens(const Projection& job, Size begin, Vec* x) {
+  const Size n = job.x.columns, stride = ceil_div(n, kPerVec<T>);
+  Scratch<T> spare(n);
+  for (Size t = begin; t < job.x.rows; ++t, x += stride) stage(input<T>(job, t, spare), n, x);
+}
+
 // The tokens from `begin` on. Bound by memory, so each task normalises for itself and saves a barrier.
 template <class T>
 void project_few(const Projection& job, const Slab<T>& slab, Size begin) {
@@ -118,9 +129,8 @@ void project_few(const Projection& job, const Slab<T>& slab, Size begin) {
   for (Size at = 0; at < kPrefetchBytes; at += kLine)
     for (int r = 0; r < kDotRows; ++r) prefetch(slab.row(r * run), at);
 
-  Scratch<T> spare(n);
   Scratch<Vec> x(tokens * stride);
-  for (Size t = 0; t < tokens; ++t) stage(input<T>(job, begin + t, spare), n, x + t * stride);
+  stage_tokens<T>(job, begin, x);
 
   Scratch<float> totals(tokens * width);
   // Tokens that do not fit one tile take turns on each row, while it is in cache. The later ones look further
@@ -133,6 +143,29 @@ void project_few(const Projection& job, const Slab<T>& slab, Size begin) {
         sweep<count.value>(slab, i, i + step, x + t * stride, n, kPrefetchBytes + t * per_token,
                            totals + t * width);
       });
+  for (Size t = 0; t < tokens; ++t) slab.finish(begin + t, totals + t * width);
+}
+
+// The same for up to kRowTokens, with the bits that project_many would give them.
+template <class T>
+void project_few_in_order(const Projection& job, const Slab<T>& slab, Size begin) {
+  const Size tokens = job.x.rows - begin, n = job.x.columns, width = round_up(slab.size(), kLanes);
+  Scratch<Vec> x(tokens * ceil_div(n, kPerVec<T>));
+  stage_tokens<T>(job, begin, x);
+
+  Scratch<float> totals(tokens * width);
+  with_constant<kRowTokens>(tokens, [&](auto count) {
+    for (Size i = 0; i < width; i += kLanes) {
+      const T* rows[kLanes];
+      for (int r = 0; r < kLanes; ++r) rows[r] = slab.row(i + r);
+      // The next tile's rows mostly follow each other, so they are fetched as one stream.
+      const T* const next = slab.row(i + kLanes);
+      Vec tile[count.value][1];
+      row_tile(rows, x, n, tile,
+               [=](int r, Size at) INLINED { prefetch(next, (at * kLanes + r * kPerVec<T>) * sizeof(T)); });
+      UNROLLED_FOR (int t = 0; t < count.value; ++t) store(totals + t * width + i, tile[t][0]);
+    }
+  });
   for (Size t = 0; t < tokens; ++t) slab.finish(begin + t, totals + t * width);
 }
 
@@ -196,10 +229,12 @@ template <class T>
 void project_as(const Projection& job, int threads) {
   const Size tokens = job.x.rows, n = job.x.columns;
   threads = threads_for(tokens * n * job.out.columns, threads);
-  if (tokens <= kFewTokens)
-    return each_slab<T>(job, threads, kDotSlab, [&](const Slab<T>& slab) { project_few(job, slab, 0); });
+  const auto few = job.invariant ? project_few_in_order<T> : project_few<T>;
+  if (tokens <= (job.invariant ? kRowTokens : kFewTokens))
+    return each_slab<T>(job, threads, kDotSlab, [&](const Slab<T>& slab) { few(job, slab, 0); });
 
-  const Size odd = tokens % kLanes <= kOddTokens ? tokens % kLanes : 0, grouped = tokens - odd;
+  const Size rest = tokens % kLanes, odd = rest <= (job.invariant ? kRowTokens : kOddTokens) ? rest : 0;
+  const Size grouped = tokens - odd;
   const Size per_block = round_up(even_part(grouped, kBlockTokens), kLanes * kOuterGroups);
   const Size stride = ceil_div(n, kPerVec<T>) * kLanes;
   Scratch<Vec> packed(per_block / kLanes * stride);
@@ -215,7 +250,7 @@ void project_as(const Projection& job, int threads) {
     });
     each_slab<T>(job, threads, kOuterSlab, [&](const Slab<T>& slab) {
       project_many(job, slab, block);
-      if (odd && !begin) project_few(job, slab, grouped);
+      if (odd && !begin) few(job, slab, grouped);
     });
   }
 }

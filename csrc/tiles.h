@@ -1,4 +1,4 @@
-// The two register tiles that every matrix product here is made of. Both read the left matrix by rows, where
+// The register tiles that every matrix product here is made of. All read the left matrix by rows, where
 // it lies, so weights and the KV pool are never repacked. Sums are float32.
 //
 // Operands are 32-bit *words*: two adjacent bfloat16 where the processor multiplies those, else a float.
@@ -161,6 +161,34 @@ struct OuterTile {
           [&](int g) INLINED { return packed[g * stride + k]; });
   }
 };
+
+// The row tile, for few tokens that must round as in the outer tile: each lane is a row of the left matrix,
+// and adds its words one by one. That takes a transposition, so it is slower than the dot tile.
+constexpr int kRowTokens = kLanes == 16 ? 6 : kLanes == 8 ? 3 : 1;
+
+// Lane r of totals[t] = rows[r] · token t of the staged x. Calls visit(row, index) before each load.
+template <int Tokens, class T, class Visit>
+ALWAYS_INLINE void row_tile(const T* const* rows, const Vec* x, Size n, Vec (&totals)[Tokens][1],
+                            const Visit& visit) {
+  const Size stride = ceil_div(n, kPerVec<T>);
+  clear(totals);
+  const auto advance = [&](Size i, Size left) INLINED {
+    Vec block[kLanes];
+    UNROLLED_FOR (int r = 0; r < kLanes; ++r) {
+      visit(r, i);
+      block[r] = load_words(rows[r] + i, left);
+    }
+    transpose(block);
+    UNROLLED_FOR (int k = 0; k < kLanes; ++k)
+      accumulate<T>(
+          totals, [&](int t) INLINED { return splat_word(x + t * stride, k); },
+          [&](int) INLINED { return block[k]; });
+    ++x;
+  };
+  Size i = 0;
+  for (; i + kPerVec<T> <= n; i += kPerVec<T>) advance(i, kPerVec<T>);
+  if (i < n) advance(i, n - i);
+}
 
 // Calls body(first group, Constant<groups>) for each tile's worth. A lone group is slow, so 4 is 2 + 2.
 template <class Body>

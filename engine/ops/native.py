@@ -5,7 +5,9 @@ launch needs no checks of its own.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch  # before `_cpu`, which then finds torch's OpenMP runtime loaded and shares its threads
 from torch import Tensor
@@ -28,9 +30,7 @@ def instruction_sets() -> list[str]:
 def backend(instruction_set: str | None = None) -> Backend:
     """The ops on one instruction set: by default the best."""
     chosen = _choose(instruction_set)
-    binders = (_norm_project, _attend, _project_add, _norm_gate, _step)
-    norm_project, attend, project_add, norm_gate, step = (partial(binder, chosen) for binder in binders)
-    return Backend("native", norm_project, attend, project_add, norm_gate, step)
+    return replace(_backend(_Form(chosen)), invariant=_backend(_Form(chosen, invariant=True)))
 
 
 def full_attention(
@@ -64,7 +64,7 @@ def linear(
     rows = x[None].flatten(0, -2).contiguous() if x.ndim else x
     checks.check_linear(rows, Linear(weight, bias))
     out = rows.new_empty(len(rows), len(weight))
-    _project(_choose(instruction_set), "store", rows, None, [Linear(weight, bias)], out)()
+    _project(_Form(_choose(instruction_set)), "store", rows, None, [Linear(weight, bias)], out)()
     return out.view(*x.shape[:-1], -1)
 
 
@@ -79,37 +79,51 @@ def activate(x: Tensor, linear: float, cubic: float, instruction_set: str | None
     return out
 
 
-def _norm_project(isa: str, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:
+class _Form(NamedTuple):
+    """Which kernels the decoder ops run on."""
+
+    isa: str
+    invariant: bool = False
+
+
+def _backend(form: _Form) -> Backend:
+    binders = (_norm_project, _attend, _project_add, _norm_gate)
+    norm_project, attend, project_add, norm_gate = (partial(binder, form) for binder in binders)
+    return Backend("native", norm_project, attend, project_add, norm_gate, partial(_step, form.isa))
+
+
+def _norm_project(form: _Form, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:
     checks.check_norm_project(stream, norm, linears, out)
-    return _project(isa, "store", stream, norm, linears, out)
+    return _project(form, "store", stream, norm, linears, out)
 
 
-def _project_add(isa: str, x: Tensor, linear: Linear, stream: Tensor) -> Launch:
+def _project_add(form: _Form, x: Tensor, linear: Linear, stream: Tensor) -> Launch:
     checks.check_project_add(x, linear, stream)
-    return _project(isa, "add", x, None, [linear], stream)
+    return _project(form, "add", x, None, [linear], stream)
 
 
-def _norm_gate(isa: str, stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> Launch:
+def _norm_gate(form: _Form, stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> Launch:
     checks.check_norm_gate(stream, norm, gate, up, out)
-    return _project(isa, "gate", stream, norm, [gate, up], out)
+    return _project(form, "gate", stream, norm, [gate, up], out)
 
 
 def _project(
-    isa: str, finish: str, x: Tensor, norm: Norm | None, linears: Sequence[Linear], out: Tensor
+    form: _Form, finish: str, x: Tensor, norm: Norm | None, linears: Sequence[Linear], out: Tensor
 ) -> Launch:
     _check_dtype("the weight", linears[0].weight)
     parameters = _views(*(parameter for linear in linears for parameter in linear))
-    operands = _views(finish, x, *(norm or _NO_NORM), parameters, out)
-    return _cpu.bind("project", isa, torch.get_num_threads, operands)
+    operands = _views(finish, x, *(norm or _NO_NORM), parameters, out, form.invariant)
+    return _cpu.bind("project", form.isa, torch.get_num_threads, operands)
 
 
-def _attend(isa: str, qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> Launch:
+def _attend(form: _Form, qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> Launch:
     checks.check_attend(qkv, packing, attention, out)
     keys, values, scale, q_norm, k_norm = attention
     _check_dtype("attention.keys", keys)
     places = (packing.table, packing.rows, packing.indices, packing.cos, packing.sin)
-    operands = _views(qkv, *places, keys, values, scale, *(q_norm or _NO_NORM), *(k_norm or _NO_NORM), out)
-    return _cpu.bind("attend", isa, torch.get_num_threads, operands)
+    norms = (*(q_norm or _NO_NORM), *(k_norm or _NO_NORM))
+    operands = _views(qkv, *places, keys, values, scale, *norms, out, form.invariant)
+    return _cpu.bind("attend", form.isa, torch.get_num_threads, operands)
 
 
 def _step(

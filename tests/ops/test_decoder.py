@@ -18,6 +18,7 @@ from decoder_cases import (
 
 from contrafuse.ops.contract import Linear, Norm
 
+INVARIANT_TOO = True
 projections = pytest.mark.parametrize("case", PROJECTIONS.values(), ids=PROJECTIONS)
 
 

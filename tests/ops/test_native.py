@@ -13,8 +13,8 @@ import torch
 from decoder_cases import (
     PASSES,
     AttendProblem,
+    BareTensors,
     Pass,
-    Tensors,
     assert_accurate,
     exact,
     gated,
@@ -34,13 +34,6 @@ pytestmark = pytest.mark.filterwarnings("error")
 @pytest.fixture(params=native.instruction_sets())
 def isa(request):
     return request.param
-
-
-class BareTensors(Tensors):
-    """Without sentinels, so that AddressSanitizer sees a read past either end."""
-
-    def of(self, values, dtype=None):
-        return values.to(dtype or self.dtype, copy=True)
 
 
 @pytest.fixture(params=native.DTYPES, ids=str)

@@ -52,6 +52,13 @@ class Tensors:
             assert (buffer[:MARGIN] == SENTINEL).all() and (buffer[-MARGIN:] == SENTINEL).all()
 
 
+class BareTensors(Tensors):
+    """Without sentinels, so that AddressSanitizer sees a read past either end."""
+
+    def of(self, values, dtype=None):
+        return values.to(dtype or self.dtype, copy=True)
+
+
 def exact(x):
     return x.to("cpu", torch.float64, copy=True)
 
