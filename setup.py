@@ -24,6 +24,7 @@ KERNELS = {
     "csrc/full_attention.cpp": ["-ffp-contract=fast"],
     "csrc/activate.cpp": ["-ffp-contract=fast"],
     "csrc/step.cpp": ["-ffp-contract=off"],
+    "csrc/checksum.cpp": [],
 }
 AVX512 = ["-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
 X86_SETS = {"avx512bf16": [*AVX512, "-mavx512bf16"], "avx512": AVX512, "avx2": ["-mavx2", "-mfma"]}

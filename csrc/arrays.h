@@ -1,6 +1,7 @@
 // Takes Python buffers as arrays, and holds them so that their memory outlives a launch.
 //
 // The Python side has explained any mistake by now. These checks are what makes the module safe by itself.
+// The one exception is the checksum, which is given addresses.
 #pragma once
 
 #include <Python.h>
@@ -57,6 +58,7 @@ class Arrays {
     if (format == "f") return Dtype::float32;
     if (format == "h") return Dtype::bfloat16;
     if (format == "e") return Dtype::float16;
+    if (format == "q" || (format == "l" && sizeof(long) == 8)) return Dtype::int64;
     REQUIRE(format == "i");
     return Dtype::int32;
   }
@@ -73,7 +75,8 @@ inline bool is_or_absent(const Array& array, Dtype dtype, Size rows, Size column
 }
 
 inline bool is_float(const Array& array, Size columns) {
-  return array.data && array.dtype != Dtype::int32 && array.columns == columns;
+  const bool integer = array.dtype == Dtype::int32 || array.dtype == Dtype::int64;
+  return array.data && !integer && array.columns == columns;
 }
 
 inline bool has_model_dtype(const Array& array) {

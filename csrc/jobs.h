@@ -12,7 +12,7 @@ namespace contrafuse {
 
 using Size = ptrdiff_t;
 
-enum class Dtype { float32, bfloat16, float16, int32 };
+enum class Dtype { float32, bfloat16, float16, int32, int64 };
 
 // Four axes, of which leading ones may have been added. Strides count elements, and the last is 1.
 // An absent array has no `data`.
@@ -72,6 +72,19 @@ struct Step {
   Array scores, record;
 };
 
+constexpr Size kChecksumKeys = 1024;
+
+struct Region {
+  const char* data;
+  Size bytes;
+};
+
+struct Checksum {
+  const Region* regions;
+  Size count;
+  Array keys, out;
+};
+
 // Raises ValueError.
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
@@ -89,6 +102,7 @@ void run_tasks(int threads, Size tasks, void (*body)(const void*, Size), const v
   void full_attention(const FullAttention&, int threads); \
   void activate(const Activation&, int threads);          \
   void step(const Step&, int threads);                    \
+  void checksum(const Checksum&, int threads);            \
   }
 
 CONTRAFUSE_DECLARE_KERNELS(avx512bf16)

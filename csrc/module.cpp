@@ -18,11 +18,12 @@ struct Kernels {
   void (*full_attention)(const FullAttention&, int);
   void (*activate)(const Activation&, int);
   void (*step)(const Step&, int);
+  void (*checksum)(const Checksum&, int);
 };
 
 #define KERNELS(isa, condition)                                                             \
   {#isa, []() -> bool { return condition; }, isa::project, isa::attend, isa::full_attention, \
-   isa::activate, isa::step}
+   isa::activate, isa::step, isa::checksum}
 #define HAS __builtin_cpu_supports
 #define HAS_AVX512 (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
 
@@ -175,6 +176,28 @@ Run bind_step(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   return [kernel = kernels.step, job](int threads) { kernel(job, threads); };
 }
 
+// The caller keeps the regions alive. They come as addresses, since torch never again resizes a tensor that
+// has lent out a buffer.
+Run bind_checksum(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
+  PyObject *pairs, *keys, *out;
+  parse(arguments, "O!OO", &PyList_Type, &pairs, &keys, &out);
+  std::vector<Region> regions;
+  for (Size i = 0; i < PyList_Size(pairs); ++i) {
+    unsigned long long address;
+    Size bytes;
+    parse(PyList_GetItem(pairs, i), "Kn", &address, &bytes);
+    REQUIRE(bytes >= 0 && (address || !bytes));
+    regions.push_back({reinterpret_cast<const char*>(address), bytes});
+  }
+  const Checksum job{nullptr, Size(regions.size()), arrays.contiguous(keys, 1), arrays.contiguous(out, 1)};
+  REQUIRE(is(job.keys, Dtype::int32, 1, kChecksumKeys) && is(job.out, Dtype::int64, 1, job.count));
+  return [kernel = kernels.checksum, job, regions](int threads) {
+    Checksum complete = job;
+    complete.regions = regions.data();
+    kernel(complete, threads);
+  };
+}
+
 // Turns a C++ exception into a Python one.
 template <class Body>
 PyObject* guarded(const Body& body) {
@@ -234,8 +257,10 @@ PyObject* bind(PyObject*, PyObject* arguments) {
                         : name == "full_attention" ? bind_full_attention
                         : name == "activate"       ? bind_activate
                         : name == "step"           ? bind_step
+                        : name == "checksum"       ? bind_checksum
                                                    : nullptr;
-    if (!binder) fail("there is no op '%s'; give project, attend, full_attention, activate or step", op);
+    if (!binder)
+      fail("there is no op '%s'; give project, attend, full_attention, activate, step or checksum", op);
 
     auto bound = std::make_unique<Bound>();
     bound->run = binder(kernels_named(instruction_set), operands, bound->arrays);

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..rules import Lens, Rules
 
@@ -70,6 +70,19 @@ class Attention(NamedTuple):
     q_norm: Norm | None = None
     """Applied to each head before the rotation."""
     k_norm: Norm | None = None
+
+
+class Region(NamedTuple):
+    """`size` bytes from `address` on, which lie inside `storage` and which it keeps alive."""
+
+    storage: UntypedStorage
+    address: int
+    size: int
+
+
+Checksum = Callable[[Sequence[Region]], Tensor]
+"""int64 [regions], for one or more regions on one device. It is the one op that is not bound, and that is
+chosen by the device and not by the backend."""
 
 
 @dataclass(frozen=True)

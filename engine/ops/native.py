@@ -16,7 +16,8 @@ from .. import _cpu
 from ..rules import Lens, Rules
 from ..rules.checks import check_step
 from . import checks
-from .contract import Attention, Backend, Launch, Linear, Norm, Packing
+from .contract import Attention, Backend, Launch, Linear, Norm, Packing, Region
+from .torch_checksum import keys_on
 
 DTYPES = (torch.float32, torch.bfloat16)
 """Of the models that the decoder ops, `full_attention`, `linear` and `activate` take."""
@@ -76,6 +77,17 @@ def activate(x: Tensor, linear: float, cubic: float, instruction_set: str | None
         rows = (-1, *x.shape[-1:]) if x.ndim else (1, 1)
         operands = _views(x.contiguous().view(rows), linear, cubic, out.view(rows))
         _cpu.bind("activate", _choose(instruction_set), torch.get_num_threads, operands)()
+    return out
+
+
+def checksum(regions: Sequence[Region], instruction_set: str | None = None) -> Tensor:
+    """`torch_checksum.checksum` at the speed of memory. It takes no views, so tensors stay resizable."""
+    for region in regions:
+        if region.storage.device != _CPU:
+            raise ValueError(f"a region is on {region.storage.device}; the native ops need it on the CPU")
+    out = torch.empty(len(regions), dtype=torch.int64, device=_CPU)
+    operands = _views([region[1:] for region in regions], keys_on(_CPU), out)
+    _cpu.bind("checksum", _choose(instruction_set), torch.get_num_threads, operands)()
     return out
 
 
@@ -144,6 +156,7 @@ def _step(
 
 
 _NO_NORM = (None, 0.0)
+_CPU = torch.device("cpu")
 
 
 def _choose(instruction_set: str | None) -> str:

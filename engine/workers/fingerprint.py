@@ -1,0 +1,171 @@
+"""Notices any change to a model that can change an answer, however it was made."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import is_dataclass
+from types import NoneType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from transformers import GenerationConfig, PreTrainedConfig
+
+from ..ops.checksum import checksum_for, region_of
+from ..ops.contract import Region
+
+_SCALARS = frozenset({NoneType, bool, int, float, str, bytes, torch.dtype, torch.device})
+_SETTINGS = (PreTrainedConfig, GenerationConfig, SimpleNamespace)
+# What transformers leaves on a model merely by running it.
+_TRACES = {
+    "rope_deltas",
+    "_output_capturing_hooks_installed",
+    "_cache",
+    "_previous_max_cache_length",
+    "_compiled_call",
+    "_last_compile_config",
+}
+# Of torch's own attributes, children, tensors and forward hooks are read apart, and the rest do not matter.
+_SKIPPED = frozenset(vars(nn.Module()).keys() - {"training"} | _TRACES)
+
+
+class ModelWatcher:
+    """Watches a model's modules, hooks, attributes and configs, and every byte of its tensors.
+
+    It holds no tensor between calls. Calls from several threads need a lock.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._last = _Fingerprint(model)
+
+    def changed(self) -> bool:
+        """Whether the model differs from what it was at the previous call, or else at construction."""
+        previous, self._last = self._last, _Fingerprint(self._model)
+        return previous.marks != self._last.marks
+
+
+def forward_hooks(module: nn.Module) -> list[int]:
+    """The ids of a module's forward hooks, less those with which transformers collects hidden states."""
+    hooks = [*module._forward_pre_hooks.items(), *module._forward_hooks.items()]
+    return [
+        key for key, hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")
+    ]
+
+
+def global_forward_hooks() -> list[int]:
+    """The ids of the forward hooks that torch runs on every module."""
+    return [*torch_module._global_forward_pre_hooks, *torch_module._global_forward_hooks]
+
+
+class _Fingerprint:
+    """A model's state at one moment, as a flat list of plain values."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.marks: list[object] = [global_forward_hooks()]
+        self._opaque: list[object] = []  # marked by their ids, which no other object can take meanwhile
+        self._seen: dict[int, int] = {}
+        # Tied weights have the same address and size, so they are read once.
+        self._regions: dict[torch.device, dict[tuple[int, int], Region]] = defaultdict(dict)
+        self._add(model)
+        # Every device starts before the host waits for any.
+        sums = [checksum_for(device)([*regions.values()]) for device, regions in self._regions.items()]
+        self.marks += [one.tolist() for one in sums]
+        self._regions.clear()
+
+    def _add(self, value: Any) -> None:
+        if type(value) in _SCALARS:
+            self.marks.append(value)
+        elif isinstance(value, Tensor):
+            self._add_tensor(value)
+        elif isinstance(value, tuple):
+            self._add_items(value)
+        elif self._is_repeat(value):
+            pass
+        elif isinstance(value, nn.Module):
+            self._add_module(value)
+        elif isinstance(value, list | set | frozenset):
+            self._add_items(value)
+        elif isinstance(value, dict):
+            self._add_items(value.items())
+        elif isinstance(value, _SETTINGS) or (is_dataclass(type(value)) and hasattr(value, "__dict__")):
+            self._add_named(vars(value))
+        elif isinstance(value, np.ndarray):
+            self.marks += (value.shape, value.dtype.str, value.tobytes())
+        else:
+            self._add_opaque([value])
+
+    def _is_repeat(self, value: object) -> bool:
+        """Marks an object that was met before by its number, which also ends any cycle."""
+        count = len(self._seen)
+        number = self._seen.setdefault(id(value), count)
+        if number < count:
+            self.marks.append(number)
+        return number < count
+
+    def _add_items(self, items: Collection[object]) -> None:
+        self.marks.append(len(items))
+        for item in items:
+            self._add(item)
+
+    def _add_named(self, values: Mapping[str, object], skipped: Collection[str] = ()) -> None:
+        marks = self.marks
+        for name, value in values.items():
+            if name in skipped:
+                continue
+            if type(value) in _SCALARS:  # most are, and a call for each would double the time
+                marks += (name, value)
+            else:
+                marks.append(name)
+                self._add(value)
+
+    def _add_opaque(self, objects: Iterable[object]) -> None:
+        held = list(objects)
+        self._opaque += held
+        self.marks += map(id, held)
+
+    def _add_module(self, module: nn.Module) -> None:
+        state = vars(module)
+        self.marks.append(id(module))
+        if not self._is_repeat(type(module)):
+            self._add_class(type(module))
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            self.marks += forward_hooks(module)
+        skipped = _SKIPPED | _dynamic_rope_state(state["rope_type"]) if "rope_type" in state else _SKIPPED
+        self._add_named(state, skipped)
+        if state["_buffers"]:
+            self._add_named(state["_buffers"], skipped)
+        if state["_parameters"]:
+            self._add_named(state["_parameters"])
+        if state["_modules"]:
+            self._add_named(state["_modules"])
+
+    def _add_class(self, kind: type) -> None:
+        """Marks its methods, `forward` among them."""
+        for base in kind.__mro__:
+            if base not in nn.Module.__mro__:
+                self._add_opaque([base, *filter(callable, vars(base).values())])
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        region = region_of(tensor)
+        if region:
+            device = region.storage.device
+            self._regions[device][region[1:]] = region
+            self.marks += (device, region.address, tensor.dtype, tensor.shape, tensor.stride())
+        elif hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as torchao's quantised weights
+            self._add_items([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+        else:
+            # accelerate makes new meta tensors for offloaded weights in every pass.
+            self.marks += (tensor.dtype, "meta" if tensor.is_meta else id(tensor))
+
+
+def _dynamic_rope_state(rope_type: object) -> set[str]:
+    """Names the attributes that a rotary embedding derives anew from each pass's length, if it does."""
+    by_layer_type = rope_type if isinstance(rope_type, dict) else {None: rope_type}
+    return {
+        f"{layer_type}_{name}" if layer_type else name
+        for layer_type, kind in by_layer_type.items()
+        if "dynamic" in str(kind) or kind == "longrope"
+        for name in ("inv_freq", "long_inv_freq", "max_seq_len_cached")
+    }
