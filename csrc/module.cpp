@@ -18,11 +18,12 @@ struct Kernels {
   void (*full_attention)(const FullAttention&, int);
   void (*activate)(const Activation&, int);
   void (*step)(const Step&, int);
+  void (*checksum)(const Checksum&, int);
 };
 
 #define KERNELS(isa, condition)                                                             \
   {#isa, []() -> bool { return condition; }, isa::project, isa::attend, isa::full_attention, \
-   isa::activate, isa::step}
+   isa::activate, isa::step, isa::checksum}
 #define HAS __builtin_cpu_supports
 #define HAS_AVX512 (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
 
@@ -55,8 +56,10 @@ void parse(PyObject* arguments, const char* format, Values*... values) {
 Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   const char* finish;
   PyObject *x, *norm, *pairs, *out;
+  int invariant;
   Projection job{};
-  parse(arguments, "sOOfO!O", &finish, &x, &norm, &job.norm.eps, &PyTuple_Type, &pairs, &out);
+  parse(arguments, "sOOfO!Op", &finish, &x, &norm, &job.norm.eps, &PyTuple_Type, &pairs, &out, &invariant);
+  job.invariant = invariant;
   const std::string_view name = finish;
   job.finish = name == "add" ? Finish::add : name == "gate" ? Finish::gate : Finish::store;
   job.x = arrays.contiguous(x, 2);
@@ -93,8 +96,9 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
 Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   PyObject *qkv, *table, *rows, *indices, *cos, *sin, *keys, *values, *q_norm, *k_norm, *out;
   float q_eps, k_eps, scale;
-  parse(arguments, "OOOOOOOOfOfOfO", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
-        &q_norm, &q_eps, &k_norm, &k_eps, &out);
+  int invariant;
+  parse(arguments, "OOOOOOOOfOfOfOp", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
+        &q_norm, &q_eps, &k_norm, &k_eps, &out, &invariant);
   const auto take = [&](PyObject* object, int axes) { return arrays.contiguous(object, axes); };
   const Attend job{take(qkv, 2),
                    take(table, 2),
@@ -107,7 +111,8 @@ Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
                    take(out, 2),
                    {take(q_norm, 1), q_eps},
                    {take(k_norm, 1), k_eps},
-                   scale};
+                   scale,
+                   bool(invariant)};
   const Dtype dtype = job.keys.dtype;
   const Size tokens = job.qkv.rows, dim = job.keys.columns, kv_width = job.keys.layers * dim;
   REQUIRE(has_model_dtype(job.keys) && dim % 2 == 0);
@@ -171,6 +176,28 @@ Run bind_step(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   return [kernel = kernels.step, job](int threads) { kernel(job, threads); };
 }
 
+// The caller keeps the regions alive. They come as addresses, since torch never again resizes a tensor that
+// has lent out a buffer.
+Run bind_checksum(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
+  PyObject *pairs, *keys, *out;
+  parse(arguments, "O!OO", &PyList_Type, &pairs, &keys, &out);
+  std::vector<Region> regions;
+  for (Size i = 0; i < PyList_Size(pairs); ++i) {
+    unsigned long long address;
+    Size bytes;
+    parse(PyList_GetItem(pairs, i), "Kn", &address, &bytes);
+    REQUIRE(bytes >= 0 && (address || !bytes));
+    regions.push_back({reinterpret_cast<const char*>(address), bytes});
+  }
+  const Checksum job{nullptr, Size(regions.size()), arrays.contiguous(keys, 1), arrays.contiguous(out, 1)};
+  REQUIRE(is(job.keys, Dtype::int32, 1, kChecksumKeys) && is(job.out, Dtype::int64, 1, job.count));
+  return [kernel = kernels.checksum, job, regions](int threads) {
+    Checksum complete = job;
+    complete.regions = regions.data();
+    kernel(complete, threads);
+  };
+}
+
 // Turns a C++ exception into a Python one.
 template <class Body>
 PyObject* guarded(const Body& body) {
@@ -230,8 +257,10 @@ PyObject* bind(PyObject*, PyObject* arguments) {
                         : name == "full_attention" ? bind_full_attention
                         : name == "activate"       ? bind_activate
                         : name == "step"           ? bind_step
+                        : name == "checksum"       ? bind_checksum
                                                    : nullptr;
-    if (!binder) fail("there is no op '%s'; give project, attend, full_attention, activate or step", op);
+    if (!binder)
+      fail("there is no op '%s'; give project, attend, full_attention, activate, step or checksum", op);
 
     auto bound = std::make_unique<Bound>();
     bound->run = binder(kernels_named(instruction_set), operands, bound->arrays);

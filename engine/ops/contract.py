@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..rules import Lens, Rules
 
@@ -72,6 +72,19 @@ class Attention(NamedTuple):
     k_norm: Norm | None = None
 
 
+class Region(NamedTuple):
+    """`size` bytes from `address` on, which lie inside `storage` and which it keeps alive."""
+
+    storage: UntypedStorage
+    address: int
+    size: int
+
+
+Checksum = Callable[[Sequence[Region]], Tensor]
+"""int64 [regions], for one or more regions on one device. It is the one op that is not bound, and that is
+chosen by the device and not by the backend."""
+
+
 @dataclass(frozen=True)
 class Backend:
     """One implementation of every op. Outputs come last."""
@@ -91,6 +104,9 @@ class Backend:
     dtype. Writes float32 scores [rows, vocabulary] if given them, and the record [rows, 7]."""
     capturable: bool = False
     """Launches of up to `STATIC_TOKENS` tokens read nothing on the host, `Packing.spans` included."""
+    invariant: "Backend | None" = None
+    """The same ops in a form that gives a token the same bits however its branch is cut into passes, whatever
+    shares the pass, and on any number of threads. It is slower on few tokens, so it is meant for prefills."""
 
 
 STATIC_TOKENS = 128
