@@ -15,6 +15,7 @@ TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
 
 def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
+    """Returns each row without its masked tokens. The image inputs are views of the given ones."""
     given = {name: value for name, value in inputs.items() if value is not None}
     for name in given:
         if "video" in name:
@@ -25,12 +26,12 @@ def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
         raise InputError(
             "input_ids must be a [batch, tokens] tensor; call the processor with return_tensors='pt'"
         )
-    mask = given.pop("attention_mask", torch.ones_like(ids)).bool().cpu()
-    if mask.shape != ids.shape or not mask.any(1).all():
+    mask = _mask(given.pop("attention_mask", None), ids)
+    if "pixel_values" in given and image_token is not None and (ids.cpu()[~mask] == image_token).any():
         raise InputError(
-            f"attention_mask must have the shape {tuple(ids.shape)} and keep a token in every row"
+            "attention_mask hides image tokens, which is not supported; keep them all, or leave the image out"
         )
-    token_inputs = {name: given.pop(name).cpu() for name in TOKEN_INPUTS if name in given}
+    token_inputs = {name: _per_token(name, given.pop(name), ids) for name in TOKEN_INPUTS if name in given}
     rows = [tuple(row[kept].tolist()) for row, kept in zip(ids.cpu(), mask, strict=True)]
     row_inputs = [
         {name: value[at, kept][None] for name, value in token_inputs.items()} for at, kept in enumerate(mask)
@@ -50,14 +51,41 @@ def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
             continue
         if "cross_attention_mask" in own:
             own["cross_attention_mask"] = own["cross_attention_mask"][:, :, : share["pixel_values"].shape[1]]
-        prompts.append(Prompt(row, image_token, Images(share), own))
+        prompts.append(Prompt(row, image_token, Images(share, tokens=row.count(image_token)), own))
     return prompts
+
+
+def hidden_tokens(inputs: Mapping[str, Any]) -> set[int]:
+    """Returns the tokens that are masked after a row's first kept one, in inputs that `split` accepts."""
+    if inputs.get("attention_mask") is None:
+        return set()
+    kept = inputs["attention_mask"].cpu() == 1
+    return set(inputs["input_ids"].cpu()[~kept & (kept.cumsum(1) > 0)].tolist())
+
+
+def _per_token(name: str, value: object, ids: Tensor) -> Tensor:
+    if not isinstance(value, Tensor) or value.shape[:2] != ids.shape:
+        raise InputError(f"{name} must be a tensor with an entry for each of input_ids, {tuple(ids.shape)}")
+    return value.cpu()
+
+
+def _mask(given: object, ids: Tensor) -> Tensor:
+    if given is None:
+        return torch.ones(ids.shape, dtype=torch.bool)
+    mask = _per_token("attention_mask", given, ids)
+    kept = mask == 1
+    if mask.ndim != 2 or not (kept | (mask == 0)).all() or not kept.any(1).all():
+        raise InputError(
+            f"attention_mask must have the shape {tuple(ids.shape)}, hold only 0 and 1, "
+            "and keep a token in every row"
+        )
+    return kept
 
 
 def _shares(
     given: dict[str, Any], rows: list[tuple[int, ...]], image_token: int | None
 ) -> list[dict[str, Any] | None]:
-    """Each row's part of the image inputs; None for a row without an image."""
+    """Returns each row's part of the image inputs, or None for a row without an image."""
     pixels, grids = given["pixel_values"], given.get("image_grid_thw")
     groups = [int(size) for size in given.get("batch_num_images", ()) if size]
     # Qwen-style inputs list the patches of all images along the first axis.
@@ -91,7 +119,7 @@ def _shares(
 
 
 def _count_images(rows: list[tuple[int, ...]], image_token: int, total: int, groups: list[int]) -> list[int]:
-    """Images a row, where their token counts differ: by the first reading that accounts for them all."""
+    """Counts each row's images by the first rule that gives `total`, where images differ in their tokens."""
     runs = [sum(token == image_token for token, _ in groupby(row)) for row in rows]
     listed = iter(groups)
     readings = [min(count, 1) for count in runs], runs, [count and next(listed, 0) for count in runs]

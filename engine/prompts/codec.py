@@ -1,9 +1,11 @@
-"""Text to tokens and back, without confusing a control token with text that spells one."""
+"""Turns text into tokens and back, without confusing a control token with text that spells one."""
 
 import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
+
+from .tokenizer import LockedTokenizer
 
 # A Unicode noncharacter. Inside a control token's spelling it stops the match; `encode` then drops it.
 ESCAPE = "\ufdd0"
@@ -12,7 +14,7 @@ ESCAPE = "\ufdd0"
 class Codec:
     def __init__(self, tokenizer: Any, placeholder: str, template: str) -> None:
         """Control tokens are the special ones, and tags of the chat template that are not flagged so."""
-        self._tokenizer = tokenizer
+        self._tokenizer = LockedTokenizer(tokenizer)
         tags = {placeholder, *re.findall(r"<[^<>\s]+>", template)}
         added = tokenizer.added_tokens_decoder.items()
         self.controls: dict[int, str] = {
@@ -36,7 +38,7 @@ class Codec:
         return tuple(token for token, (start, end) in spans if text[start:end] != ESCAPE)
 
     def spell(self, ids: Sequence[int]) -> str:
-        """Text that encodes to these tokens, if any text does."""
+        """Returns text that encodes to these tokens, if any text does."""
         starts = [0, *(at for at, token in enumerate(ids) if at and token in self.controls), len(ids)]
         pieces = []
         for start, end in pairwise(starts):

@@ -12,25 +12,25 @@ from .prompt import Prompt
 
 @dataclass(frozen=True)
 class Expansion:
-    """How a processor turned a rendered conversation into a prompt."""
+    """Records how a processor expanded the placeholders of a rendered conversation into a prompt."""
 
     prompt: Prompt
     codec: Codec
     placeholder: str
     lead: tuple[int, ...]
-    """BOS tokens that the tokenizer added."""
+    """The tokenizer put these BOS tokens before the conversation."""
     replacements: Sequence[str]
-    """What each image's placeholder became."""
+    """The processor replaced each image's placeholder by this text."""
     tail: str
-    """What follows the conversation: a generation prompt, a prefilled answer."""
+    """This follows the conversation, as a generation prompt or a prefilled answer does."""
     trimmed: bool
-    """The tail stands in for the white space that ends the conversation."""
+    """If true, the tail takes the place of the white space that ends the conversation."""
 
     @classmethod
     def align(
         cls, prompt: Prompt, rendered: str, codec: Codec, placeholder: str, bos: int | None
     ) -> "Expansion":
-        """Fails unless the prompt starts with `rendered`, but for its expanded images."""
+        """Raises `InputError` unless the prompt starts with `rendered`, apart from its expanded images."""
         ids = codec.encode(rendered)
         added, own = (len(list(takewhile(lambda token: token == bos, x))) for x in (prompt.ids, ids))
         lead = prompt.ids[: max(added - own, 0)]
@@ -42,7 +42,7 @@ class Expansion:
         raise InputError("its text is not what the processor's chat template writes")
 
     def rewrite(self, rendered: str) -> Prompt:
-        """The prompt of a conversation with the same images, or with none."""
+        """Returns the prompt of another conversation that has the same images, or none."""
         segments = (rendered.rstrip() if self.trimmed else rendered).split(self.placeholder)
         replacements = self.replacements if len(segments) > 1 else []
         expanded = "".join(a + b for a, b in zip_longest(segments, replacements, fillvalue=""))
@@ -54,7 +54,7 @@ class Expansion:
 def _match(
     actual: str, segments: list[str], placeholder: str, token: str | None
 ) -> tuple[list[str], str] | None:
-    """What stands between the segments in `actual`, and what follows the last."""
+    """Returns the texts between the segments in `actual` and the text after the last, if all are there."""
     token = token or placeholder
     if not actual.startswith(segments[0]):
         return None

@@ -11,9 +11,9 @@ from urllib.request import urlopen
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
-from torchvision.transforms.functional import to_pil_image
 
 from ..errors import InputError
+from .arrays import channels_last, eight_bit
 
 MAX_PIXELS = 2 * 89_478_485  # where Pillow itself refuses a file
 MAX_REQUEST_PIXELS = 2**30
@@ -23,14 +23,17 @@ ImageSource = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
 
 
 def load_image(source: ImageSource) -> Image.Image:
-    """An upright 8-bit RGB image, on white where it was transparent; of an animation, the first frame.
+    """Returns a new, upright 8-bit RGB image, on white where the source is transparent.
 
-    A string is a path, or an http(s) or data URL.
+    A string is a path, or an http(s) or data URL. A file is read at its first frame, and a PIL image at its
+    current one.
     """
     name = f"image {str(source)[:200]!r}" if isinstance(source, str | os.PathLike) else "the image"
     try:
         if isinstance(source, np.ndarray | Tensor):
-            source = to_pil_image(source)
+            array = channels_last(source)
+            _check_size(array.shape[1], array.shape[0])
+            source = Image.fromarray(eight_bit(array))
         if isinstance(source, Image.Image):
             return _as_shown(source)
         with Image.open(_file(source)) as image:
@@ -44,7 +47,7 @@ def load_image(source: ImageSource) -> Image.Image:
 
 
 def load_images(sources: Iterable[ImageSource]) -> Iterator[Image.Image]:
-    """Those of one request, each when it is asked for."""
+    """Loads one request's images one at a time, and refuses them once they have too many pixels."""
     pixels = 0
     for count, image in enumerate(map(load_image, sources), 1):
         pixels += image.width * image.height
@@ -73,13 +76,20 @@ def _file(source: object) -> Path | io.BytesIO:
     return io.BytesIO(source) if isinstance(source, bytes) else Path(source)
 
 
+def _check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise ValueError(f"it has {width} × {height} pixels; the limit is 1 to {MAX_PIXELS:,}")
+
+
 def _as_shown(image: Image.Image) -> Image.Image:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise ValueError(f"it has {image.width} × {image.height} pixels; the limit is 1 to {MAX_PIXELS:,}")
-    deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-    image = ImageOps.exif_transpose(image)
-    if deep:  # `convert` would clip at 255
+    _check_size(*image.size)
+    sixteen_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    image = ImageOps.exif_transpose(image)  # This always copies, so the caller may reuse the original.
+    # `convert` would clip these modes to 0..255 without scaling them.
+    if sixteen_bit:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        image = Image.fromarray(eight_bit(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,6 +1,7 @@
 """Conversations in the transformers chat format, and the edits that make a branch of one."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import InputError
@@ -12,6 +13,11 @@ Message = dict[str, Any]
 
 IMAGE: Part = {"type": "image"}
 MAX_IMAGES = 256
+PIXEL_BOUNDS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+"""An image part may carry these options. Each stands for an entry of the image processor's `size`."""
+
+_IMAGE_TYPES = ("image", "image_url")
+_SOURCE_KEYS = ("image", "path", "url", "image_url", "base64")
 
 
 def text(words: str) -> Part:
@@ -23,7 +29,10 @@ def turn(role: str, *parts: Part) -> Message:
 
 
 def normalize(messages: object, escape: Callable[[str], str]) -> tuple[list[Message], list[ImageSource]]:
-    """The messages in normal form, and their images in order. Only the assistant's text is not escaped."""
+    """Returns the messages in normal form, and their images in order.
+
+    All text but the assistant's is escaped. Dataset runs derive seeds from the result, so it must not change.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a non-empty list of {'role': ..., 'content': ...}")
     normal, images = [], []
@@ -35,9 +44,10 @@ def normalize(messages: object, escape: Callable[[str], str]) -> tuple[list[Mess
         for part in [text(content)] if isinstance(content, str) else content:
             kind = part.get("type") if isinstance(part, Mapping) else None
             if kind == "text" and isinstance(words := part.get("text"), str):
+                _check_keys(part, ("type", "text"), number)
                 _check_text(words, number)
                 parts.append(text(words if message["role"] == "assistant" else escape(words)))
-            elif kind in ("image", "image_url"):
+            elif kind in _IMAGE_TYPES:
                 parts.append(IMAGE)
                 images.append(_image_source(part, number))
             else:
@@ -51,6 +61,25 @@ def normalize(messages: object, escape: Callable[[str], str]) -> tuple[list[Mess
     return normal, images
 
 
+def image_options(messages: Any) -> list[dict[str, int]]:
+    """Returns the options of each image part, in order, for messages that `normalize` accepts."""
+    return [
+        {name: part[name] for name in PIXEL_BOUNDS if part.get(name) is not None}
+        for message in messages
+        if not isinstance(message["content"], str)
+        for part in message["content"]
+        if part["type"] in _IMAGE_TYPES
+    ]
+
+
+def _check_keys(part: Mapping[str, Any], known: Collection[str], number: int) -> None:
+    for key, value in part.items():
+        # A table gives every part every column, and "auto" is OpenAI's default.
+        neutral = value is None or (key == "detail" and isinstance(value, str) and value == "auto")
+        if key not in known and not neutral:
+            raise InputError(f"message {number}: the key {key!r} of a part would have no effect; drop it")
+
+
 def _check_text(words: str, number: int) -> None:
     try:
         words.encode()
@@ -59,18 +88,26 @@ def _check_text(words: str, number: int) -> None:
 
 
 def _image_source(part: Mapping[str, Any], number: int) -> Any:
-    source = next((part[key] for key in ("image", "path", "url", "image_url") if key in part), None)
+    _check_keys(part, ("type", *_SOURCE_KEYS, *PIXEL_BOUNDS), number)
+    for name in PIXEL_BOUNDS:
+        if (bound := part.get(name)) is not None and (type(bound) is not int or bound < 1):
+            raise InputError(f"message {number}: {name!r} must be a positive integer, not {bound!r}")
+    keys = [key for key in _SOURCE_KEYS if part.get(key) is not None]
+    if len(keys) > 1:
+        raise InputError(f"message {number}: an image part has both {keys[0]!r} and {keys[1]!r}; keep one")
+    source = part[keys[0]] if keys else None
     if isinstance(source, Mapping):
+        _check_keys(source, ("url",), number)
         source = source.get("url")
-    if isinstance(encoded := part.get("base64"), str):
-        source = encoded if encoded.startswith("data:") else f"data:,{encoded}"
     if source is None:
         raise InputError(f"message {number}: an image part needs 'image', 'path', 'url' or 'base64'")
+    if keys == ["base64"] and isinstance(source, str) and not source.startswith("data:"):
+        return f"data:,{source}"
     return source
 
 
 def find_query(messages: Sequence[Message]) -> tuple[int, slice]:
-    """The last user turn, and its last run of text parts; with none, the empty place at its end."""
+    """Returns the index of the last user turn and its last run of text parts, or an empty run at its end."""
     at = _user_turns(messages)[-1]
     kinds = [part["type"] for part in messages[at]["content"]]
     start = end = max((index + 1 for index, kind in enumerate(kinds) if kind == "text"), default=len(kinds))
@@ -91,19 +128,31 @@ def with_system(messages: Sequence[Message], instruction: str) -> list[Message]:
 
 
 def with_opening(messages: Sequence[Message], instruction: str) -> list[Message]:
-    """`with_system` for a template that has no system turn."""
+    """Opens the first user turn with the instruction, for a template that has no system turn."""
     rest = with_system(messages, instruction)[1:]
     at = _user_turns(rest)[0]
     return _with_content(rest, at, [text(instruction), *rest[at]["content"]])
 
 
 def with_plain_system(messages: Sequence[Message]) -> list[Message]:
-    """Out of normal form: a system message's content is one string."""
+    """Makes each system message's content one string, which leaves the normal form."""
     return [
         {**m, "content": "".join(part.get("text", "") for part in m["content"])}
         if m["role"] == "system"
         else m
         for m in messages
+    ]
+
+
+def without_empty_keys(messages: Sequence[Message]) -> list[Message]:
+    """Returns a copy of the messages without the keys that hold None or [], as tables and API replies do."""
+    return [
+        {
+            key: value if key == "content" else copy.deepcopy(value)
+            for key, value in message.items()
+            if key == "content" or not (value is None or (isinstance(value, list) and not value))
+        }
+        for message in messages
     ]
 
 

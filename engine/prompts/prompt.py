@@ -9,21 +9,28 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from ..errors import InputError
 from ..methods.noise import Noise
 
 
 class Images:
-    """All of a prompt's image inputs: `pixel_values` with its masks and grids, as if processed alone.
+    """Holds a prompt's `pixel_values` with their masks and grids, as they are when it is processed alone.
 
     A transform is applied on first use, so that a branch which never runs never pays for its pixels.
+    Nobody may write to the inputs, since requests and caches share them.
     """
 
     def __init__(
-        self, source: "Mapping[str, Any] | Images", transform: Callable[[Tensor], Tensor] | None = None
+        self,
+        source: "Mapping[str, Any] | Images",
+        transform: Callable[[Tensor], Tensor] | None = None,
+        tokens: int = 0,
     ) -> None:
+        """`tokens` is the prompt's number of image tokens. A source that is an `Images` gives its own."""
         self._source, self._transform = source, transform
+        self._tokens: int = source._tokens if isinstance(source, Images) else tokens
         self.untransformed: Mapping[str, Any] = source.untransformed if isinstance(source, Images) else source
 
     @cached_property
@@ -35,66 +42,73 @@ class Images:
         changed = self._transform(pixels.to(torch.float32, copy=True))  # it may work in place
         if changed.shape != pixels.shape:
             raise InputError(f"a pixel transform must keep the shape {tuple(pixels.shape)}")
+        if type(self._transform) is not Noise:
+            changed = changed.detach().clone()  # The transform may write to the tensor that it returned.
         return {**inputs, "pixel_values": changed}
 
     @cached_property
     def key(self) -> bytes:
-        """Equal only for equal content. Token ids cannot tell a clean image from a noised one."""
+        """Two keys are equal only for equal content and equally many image tokens.
+
+        Token ids cannot tell a clean image from a noised one. The count keeps a prompt with too few image
+        tokens from finding them in a cached prefix, where nothing would compare them with the pixels.
+        """
         if isinstance(self._source, Images) and type(self._transform) is Noise:
-            # Known without drawing the noise, which a cached prefix then never needs.
+            # The key is known without drawing the noise, which a cached prefix then never needs.
             return hashlib.sha256(self._source.key + repr(self._transform).encode()).digest()
-        digest = hashlib.sha256()
-        for name, value in sorted(self.inputs.items()):
-            if isinstance(value, Tensor):
-                digest.update(f"{name}{value.shape}{value.dtype}".encode())
-                digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        leaves, structure = tree_flatten(dict(sorted(self.inputs.items())))
+        digest = hashlib.sha256(f"{self._tokens}{structure}".encode())
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                digest.update(f"{leaf.shape}{leaf.dtype}".encode())
+                digest.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
             else:
-                digest.update(f"{name}={value!r}".encode())
+                digest.update(f"{leaf!r},".encode())
         return digest.digest()
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """An unpadded token sequence and what goes with it."""
+    """Holds one branch's unpadded tokens, and the inputs that go with them."""
 
     ids: tuple[int, ...]
     image_token: int | None
     images: Images | None = None
     token_inputs: Mapping[str, Tensor] = field(default_factory=dict)
-    """Inputs with one entry for each token, [1, tokens, ...]: token types, a cross-attention mask."""
+    """These have one entry for each token, [1, tokens, ...], as token types and cross-attention masks do."""
 
     @cached_property
     def image_positions(self) -> list[int]:
         return [at for at, token in enumerate(self.ids) if token == self.image_token] if self.images else []
 
     def common_prefix(self, other: Self) -> int:
-        """How many leading tokens are known, without making pixels, to have equal KV."""
+        """Returns how many leading tokens are known, without making pixels, to have equal KV in both."""
         limit = min(len(self.ids), len(other.ids))
         if self.images is not other.images:
             limit = min(limit, *((p.image_positions or [0])[0] for p in (self, other) if p.images))
         return next((at for at in range(limit) if self.ids[at] != other.ids[at]), limit)
 
     def sharing(self, others: Iterable["Prompt"]) -> "Prompt":
-        """This prompt with the very `Images` of another that has equal ones, for `common_prefix`."""
+        """Returns this prompt with another's `Images` object if it is equal, as `common_prefix` needs."""
         equal = (p.images for p in others if p.images and self.images and p.images.key == self.images.key)
         return replace(self, images=next(equal, self.images))
 
     def inputs(self) -> dict[str, Any]:
-        """A copy, in the form that a processor returns."""
+        """Returns a copy of all inputs, in the form that a processor gives."""
         ids = torch.tensor([self.ids])
         rest = {**self.token_inputs, **(self.images.inputs if self.images else {})}
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **copy.deepcopy(rest)}
 
     def with_ids(self, ids: tuple[int, ...]) -> "Prompt":
-        """The same images among other text.
+        """Returns a prompt with these tokens and the same images.
 
         The n-th image token keeps its token inputs. A text token takes those of the text that
         follows as many image tokens.
         """
         if not self.token_inputs:
             return Prompt(ids, self.image_token, self.images)
-        twins, blank = self.image_positions, len(self.ids)
-        image_token = self.image_token if twins else None
+        positions, blank = self.image_positions, len(self.ids)
+        image_token = self.image_token if positions else None
         text = {}
         seen = 0
         for at, token in enumerate(self.ids):
@@ -103,7 +117,7 @@ class Prompt:
                 text[seen] = at
         sources, seen = [], 0
         for token in ids:
-            sources.append(twins[seen] if token == image_token else text.get(seen, blank))
+            sources.append(positions[seen] if token == image_token else text.get(seen, blank))
             seen += token == image_token
         token_inputs = {
             name: torch.cat([value, torch.zeros_like(value[:, :1])], dim=1)[:, sources]

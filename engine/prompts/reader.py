@@ -1,15 +1,16 @@
 """Runs the processor, once for each distinct image."""
 
+import copy
 import hashlib
-import inspect
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from threading import Lock
-from typing import Any, get_type_hints
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from PIL.Image import Image
+from huggingface_hub.errors import StrictDataclassError
+from PIL import Image
 from torch import Tensor
 
 from ..errors import InputError
@@ -18,66 +19,151 @@ from .batch import split
 from .codec import ESCAPE, Codec
 from .expansion import Expansion
 from .images import is_url, load_image, load_images
-from .messages import Message, normalize
+from .messages import Message, image_options, normalize, without_empty_keys
+from .options import check_scale, processor_options, truncation_length
 from .parser import Parser
 from .prompt import Prompt
 from .template import Template
+from .tokenizer import LOCK, LockedTokenizer
 
 # No tokenizer averages this many characters a token, so longer text is refused untokenised.
 _CHARACTERS_PER_TOKEN = 32
 # A processor counts tokens only after it has made every image's pixels, which can take gigabytes. So a long
 # list is tried at these lengths, and dropped as soon as its start is too much.
 _TRIAL_IMAGES = (8, 16, 32, 64, 128)
+_UNTRUNCATED = {"truncation": False, "max_length": None, "padding": False}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Holds a request's messages in normal form, its images and its processor options, all as copies."""
+
+    messages: list[Message]
+    images: list[Image.Image]
+    options: dict[str, Any]
+
+
+class Recovered(NamedTuple):
+    """Holds a conversation, up to its last user turn, that the template turns into a given prompt."""
+
+    template: Template
+    messages: list[Message]
+    expansion: Expansion
 
 
 class Reader:
+    """Turns conversations into prompts and back. Several threads may use it at once."""
+
+    codec: Codec
+    """It knows the control tokens as of the last `load` or `recover`, which begin every request."""
+
     def __init__(self, processor: Any, image_token: int | None, context: int, cache_bytes: int) -> None:
         self.processor = processor
-        self._placeholder = str(getattr(processor, "image_token", None) or "<image>")
-        self._template_source = str(getattr(processor, "chat_template", ""))
-        self.codec = Codec(processor.tokenizer, self._placeholder, self._template_source)
         self._image_token, self._context = image_token, context
-        self._parsers: dict[tuple[bool, bool | None], Parser] = {}
+        self._parsers: dict[tuple[Codec, bool, bool | None], Parser] = {}
         self._processed: LRU[Expansion] = LRU(cache_bytes)
-        self._lock = Lock()
+        self._settings: object = None
+        self._refresh()
 
     def clear(self) -> None:
-        with self._lock:
+        """Forgets the processed images and the template's delimiters."""
+        with LOCK:
             self._processed.clear()
+            self._parsers.clear()
 
     def check(self, messages: object) -> None:
-        """Finds in a moment the faults that `load` is likely to meet."""
-        for source in normalize(messages, self.codec.escape)[1]:
+        """Refuses malformed messages and missing files, without decoding any image."""
+        for source in normalize(messages, str)[1]:
             if isinstance(source, os.PathLike | str) and not is_url(source) and not os.path.isfile(source):  # noqa: PTH113
                 load_image(source)
 
-    def load(self, messages: object, options: Mapping[str, Any]) -> tuple[list[Message], list[Image]]:
+    def load(self, messages: object, processor_kwargs: Mapping[str, Any]) -> Loaded:
+        """Reads a request, after which the caller may change anything that it gave."""
+        self._refresh()
         normal, sources = normalize(messages, self.codec.escape)
-        images: list[Image] = []
+        options = processor_options(self.processor, processor_kwargs, image_options(messages))
+        check_scale(self.processor, options, sources)
+        images: list[Image.Image] = []
         for image in load_images(sources):
             images.append(image)
             if len(images) in _TRIAL_IMAGES and len(sources) >= 2 * len(images):
-                tokens = len(self._process(self._placeholder * len(images), images, options).ids)
-                if tokens > self._context:
+                trial = self._process(self._placeholder * len(images), images, options | _UNTRUNCATED)
+                if (tokens := len(trial.ids)) > self._context:
                     raise InputError(
                         f"the first {len(images)} of the {len(sources)} images take {tokens:,} tokens, but "
                         f"the model's context holds {self._context:,}; use fewer or smaller images"
                     )
-        return normal, images
+        return Loaded(without_empty_keys(normal), images, options)
 
     def read(
-        self, rendered: str, images: Sequence[Image], options: Mapping[str, Any]
+        self,
+        rendered: str,
+        images: Sequence[Image.Image],
+        options: dict[str, Any],
+        known: Expansion | None = None,
     ) -> tuple[Prompt, Expansion | None]:
-        """The processor's prompt, and its expansion unless the processor changes more than the images."""
+        """Returns the processor's prompt, and its expansion unless the processor also changes the text.
+
+        `known` is the expansion of another conversation about these images, which saves processing them.
+        """
         if len(rendered) > _CHARACTERS_PER_TOKEN * self._context:
             raise InputError(
                 f"the prompt has {len(rendered):,} characters, far more than the model's context of "
                 f"{self._context:,} tokens holds; shorten it"
             )
+        limit = truncation_length(self.processor, options)
+        whole, expansion = self._expand(
+            rendered, images, options if limit == math.inf else options | _UNTRUNCATED, known
+        )
+        if len(whole.ids) <= limit:
+            return whole, expansion
+        if ESCAPE in rendered:
+            raise InputError(
+                f"the prompt has {len(whole.ids):,} tokens and spells a control token, so it cannot be "
+                f"truncated to max_length={limit}; shorten it"
+            )
+        return self._process(rendered, images, options).sharing([whole]), expansion
+
+    def recover(self, prompt: Prompt) -> list[Recovered]:
+        """Returns the conversation behind some tokens, or several if the template writes them alike."""
+        self._refresh()
+        # The one common option that changes past turns: GLM then ends each of the user's with "/nothink".
+        thinking = (False, None) if "enable_thinking" in str(self.processor.chat_template) else (None,)
+        for switch in thinking:
+            with suppress(InputError):
+                return self._recover(prompt, switch)
+        self._parsers.clear()  # A template may print today's date.
+        return self._recover(prompt, None)
+
+    def _refresh(self) -> None:
+        """Drops all that was derived from the processor if it has been changed in place."""
+        processor, tokenizer = self.processor, self.processor.tokenizer
+        images = getattr(processor, "image_processor", None)
+        with LOCK:
+            settings = (
+                tokenizer,
+                tokenizer.added_tokens_decoder,
+                tokenizer.bos_token,
+                # This shows which special tokens the tokenizer adds, however that was set.
+                tokenizer("a", verbose=False)["input_ids"],
+                getattr(tokenizer, "split_special_tokens", False),
+                type(images),
+                repr(getattr(images, "__dict__", None)),
+                repr([v for v in vars(processor).values() if isinstance(v, int | float | str | list | dict)]),
+            )
+            if settings != self._settings:
+                self.clear()
+                self._placeholder = str(getattr(processor, "image_token", None) or "<image>")
+                self.codec = Codec(tokenizer, self._placeholder, str(getattr(processor, "chat_template", "")))
+                self._settings = settings
+
+    def _expand(
+        self, rendered: str, images: Sequence[Image.Image], options: dict[str, Any], known: Expansion | None
+    ) -> tuple[Prompt, Expansion | None]:
         # With several images, where one expansion ends is known only for the text that they stood in.
-        key = self._key(images[0], options) if len(images) == 1 else None
-        with self._lock:
-            known = self._processed.get(key)
+        key = self._key(rendered, images[0], options) if len(images) == 1 and not known else None
+        with LOCK:
+            known = known or self._processed.get(key)
         if known:
             return known.rewrite(rendered), known
 
@@ -91,62 +177,58 @@ class Reader:
             return prompt, None
         if key and prompt.images:
             size = sum(value.nbytes for value in prompt.images.inputs.values() if isinstance(value, Tensor))
-            with self._lock:
+            with LOCK:
                 self._processed.put(key, expansion, size)
         return rewritten, expansion
+
+    def _key(self, rendered: str, image: Image.Image, options: Mapping[str, Any]) -> tuple[object, ...]:
+        # The codec stands for the processor's settings, since each change of them makes a new one.
+        pixels = hashlib.sha256(image.tobytes()).digest()
+        return self.codec, image.size, pixels, repr(options), self._has_bos(rendered)
+
+    def _has_bos(self, rendered: str) -> bool:
+        bos = self.processor.tokenizer.bos_token
+        return bool(bos) and rendered.startswith(bos)
+
+    def _process(self, rendered: str, images: Sequence[Image.Image], options: Mapping[str, Any]) -> Prompt:
+        defaults = {"add_special_tokens": False} if self._has_bos(rendered) else {}
+        # Only the tokenizer is locked, so that threads process their images side by side.
+        processor = copy.copy(self.processor)
+        processor.tokenizer = LockedTokenizer(processor.tokenizer)
+        try:
+            inputs = processor(
+                text=[rendered],
+                images=[list(images)] if images else None,
+                **{**defaults, **options, "return_tensors": "pt"},
+            )
+        except (ValueError, TypeError, StrictDataclassError) as error:
+            raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error
+        return split(inputs, self._image_token)[0]
 
     def _align(self, prompt: Prompt, rendered: str) -> Expansion:
         bos = self.processor.tokenizer.bos_token_id
         return Expansion.align(prompt, rendered, self.codec, self._placeholder, bos)
 
-    def recover(self, prompt: Prompt) -> tuple[Template, list[Message], Expansion]:
-        """The conversation behind some tokens, up to the last user's turn, and how it became them."""
-        # The one common option that changes past turns: GLM then ends each of the user's with "/nothink".
-        thinking = (False, None) if "enable_thinking" in self._template_source else (None,)
-        for switch in thinking:
-            with suppress(InputError):
-                return self._recover(prompt, switch)
-        self._parsers.clear()  # a template may print today's date
-        return self._recover(prompt, None)
-
-    def _recover(self, prompt: Prompt, thinking: bool | None) -> tuple[Template, list[Message], Expansion]:
+    def _recover(self, prompt: Prompt, thinking: bool | None) -> list[Recovered]:
         options = {"add_generation_prompt": False} | (
             {} if thinking is None else {"enable_thinking": thinking}
         )
-        template, key = Template(self.processor, self.codec, options), (prompt.images is not None, thinking)
+        codec, with_images = self.codec, prompt.images is not None
+        template, key = Template(self.processor, codec, options), (codec, with_images, thinking)
         parser = self._parsers[key] = self._parsers.get(key) or Parser.learn(
-            template, self._placeholder, key[0]
+            template, self._placeholder, with_images, self._expanded_placeholder
         )
-        controls = {self.codec.controls[token] for token in set(prompt.ids) & self.codec.controls.keys()}
-        messages = parser.parse(
-            self.codec.spell(prompt.ids), controls, self.processor.tokenizer.bos_token or ""
-        )
-        return template, messages, self._align(prompt, template.render(messages))
+        controls = {codec.controls[token] for token in set(prompt.ids) & codec.controls.keys()}
+        parsed = parser.parse(codec.spell(prompt.ids), controls, self.processor.tokenizer.bos_token or "")
+        rendered = [template.render(messages) for messages in parsed]
+        # A conversation that renders shorter than another has lost white space that the prompt holds.
+        longest = max(map(len, rendered))
+        return [
+            Recovered(template, messages, self._align(prompt, text))
+            for messages, text in zip(parsed, rendered, strict=True)
+            if len(text) == longest
+        ]
 
-    @cached_property
-    def _known_options(self) -> set[str]:
-        groups = get_type_hints(self.processor.valid_processor_kwargs)
-        kinds = [*groups.values(), getattr(self.processor.image_processor, "valid_kwargs", None)]
-        named = inspect.signature(self.processor.__call__).parameters
-        return {*groups, *named, *(name for kind in kinds for name in getattr(kind, "__annotations__", ()))}
-
-    def _process(self, rendered: str, images: Sequence[Image], options: Mapping[str, Any]) -> Prompt:
-        if unknown := options.keys() - self._known_options:  # the processor would ignore them
-            raise InputError(f"{type(self.processor).__name__} has no option {', '.join(map(repr, unknown))}")
-        bos = self.processor.tokenizer.bos_token
-        defaults = {"add_special_tokens": False} if bos and rendered.startswith(bos) else {}
-        try:
-            inputs = self.processor(
-                text=[rendered],
-                images=[list(images)] if images else None,
-                **{**defaults, **options, "return_tensors": "pt"},
-            )
-        except (ValueError, TypeError) as error:
-            raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error
-        return split(inputs, self._image_token)[0]
-
-    def _key(self, image: Image, options: Mapping[str, Any]) -> tuple[object, ...]:
-        """The processor's settings are part of it, since people change them in place."""
-        own = [value for value in vars(self.processor).values() if isinstance(value, int | float | str)]
-        settings = repr((options, vars(self.processor.image_processor)))
-        return image.size, hashlib.sha256(image.tobytes()).digest(), settings, *own
+    def _expanded_placeholder(self) -> str:
+        image = Image.new("RGB", (64, 64))
+        return self.codec.spell(self._process(self._placeholder, [image], {"add_special_tokens": False}).ids)

@@ -1,48 +1,66 @@
-"""A request as its caller gave it, from which each variant's prompt is made."""
+"""Makes each variant's prompt from a request, which is either messages or tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ..errors import InputError
 from ..methods.degraded import Solid
-from ..methods.plan import Variant
-from .batch import split
-from .expansion import Expansion
-from .messages import Message
+from ..methods.plan import Plan, Variant
+from .batch import hidden_tokens, split
+from .images import load_image
 from .prompt import Images, Prompt
-from .reader import Reader
+from .reader import Reader, Recovered
 from .template import Template
 
 
 class Source(ABC):
+    """Holds a copy of a request, which nothing that its caller does later can change."""
+
     given: Prompt
 
     def prompt(self, variant: Variant) -> Prompt:
-        if variant.alters_image and self.given.images is None:
-            raise InputError(f"the branch {variant.name!r} alters the image, but the request has none")
+        """Returns the variant's prompt. In a request without an image, its edits of images do nothing."""
+        if self.given.images is None:
+            variant = replace(variant, image=None, pixels=None, without_image=False)
         edits_text = variant.query is not None or variant.system is not None or variant.without_image
         prompt = self._varied(variant) if edits_text or variant.image else self.given
         if variant.pixels and prompt.images:
             prompt = replace(prompt, images=Images(prompt.images, variant.pixels))
         return prompt
 
+    def fit(self, plan: Plan) -> Plan:
+        """Returns the plan without the contrasts that equal its main branch for want of an image."""
+        if self.given.images is not None:
+            return plan
+        kept = tuple(c for c in plan.contrasts if not self._equals_main(c.variant, plan.main))
+        return plan if len(kept) == len(plan.contrasts) else replace(plan, contrasts=kept)
+
     @abstractmethod
-    def query(self) -> str: ...
+    def query(self) -> str:
+        """Returns the last run of text in the last user turn, as the template renders it."""
 
     @abstractmethod
     def _varied(self, variant: Variant) -> Prompt:
-        """The variant's prompt, but for its pixel transform."""
+        """Returns the variant's prompt, without applying its pixel transform."""
+
+    def _equals_main(self, variant: Variant, main: Variant) -> bool:
+        if not (variant.alters_image or main.alters_image):
+            return False
+        ours, theirs = self.prompt(variant), self.prompt(main)
+        return ours.ids == theirs.ids and ours.images is theirs.images
 
 
 class Chat(Source):
-    """Messages. Unlike tokens, they come with their original images."""
+    """Makes prompts from messages, which unlike tokens come with their original images."""
 
     def __init__(
         self,
@@ -51,25 +69,33 @@ class Chat(Source):
         processor_kwargs: Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self._template = Template(reader.processor, reader.codec, chat_template_kwargs or {})
-        self._messages, self._images = reader.load(messages, processor_kwargs or {})
-        self._read = partial(reader.read, options=processor_kwargs or {})
-        self.given, self._expansion = self._read(self._template.render(self._messages), self._images)
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise InputError(
+                f"chat_template_kwargs must be a dict, not {type(chat_template_kwargs).__name__}"
+            )
+        self._reader = reader
+        self._request = request = reader.load(messages, processor_kwargs or {})
+        self._template = Template(reader.processor, reader.codec, _copied(chat_template_kwargs or {}))
+        self._template.check(request.messages)
+        rendered = self._template.render(request.messages)
+        self.given, self._expansion = reader.read(rendered, request.images, request.options)
 
     def query(self) -> str:
-        return self._template.query(self._messages)
+        return self._template.query(self._request.messages)
 
     def _varied(self, variant: Variant) -> Prompt:
-        rendered = self._template.render(self._template.vary(self._messages, variant))
-        if self._expansion and not variant.image:
-            return self._expansion.rewrite(rendered)
-        images: Sequence[Image] = [] if variant.without_image else self._images
-        return self._read(rendered, [variant.image(i.copy()) if variant.image else i for i in images])[0]
+        request = self._request
+        rendered = self._template.render(self._template.vary(request.messages, variant))
+        images = [] if variant.without_image else request.images
+        if variant.image:
+            images = [load_image(variant.image(image.copy())) for image in images]
+        known = None if variant.image else self._expansion
+        return self._reader.read(rendered, images, request.options, known)[0]
 
 
 @dataclass
 class Tokens(Source):
-    """One row of a processor's output, and any branches that the caller built."""
+    """Makes prompts from one row of a processor's output, or takes them from those that the caller built."""
 
     given: Prompt
     built: Mapping[str, Prompt]
@@ -83,8 +109,16 @@ class Tokens(Source):
         image_token: int | None,
         reader: Callable[[], Reader],
     ) -> list["Tokens"]:
-        given = split(inputs, image_token)
-        built = {name: split(own, image_token) for name, own in branch_inputs.items()}
+        """Returns a source for each row. `reader` raises `InputError` if there is no processor."""
+
+        def prompts_of(batch: Mapping[str, Any]) -> list[Prompt]:
+            batch = _copied(batch)
+            prompts = split(batch, image_token)
+            _check_padding(hidden_tokens(batch), reader)
+            return prompts
+
+        given = prompts_of(inputs)
+        built = {name: prompts_of(own) for name, own in branch_inputs.items()}
         for name, prompts in built.items():
             if len(prompts) != len(given):
                 raise InputError(
@@ -104,15 +138,25 @@ class Tokens(Source):
         return super().prompt(variant)
 
     def query(self) -> str:
-        template, messages, _ = self._parsed
-        return template.query(messages)
+        try:
+            queries = [template.query(messages) for template, messages, _ in self._conversations]
+            _check_agreement(queries)
+        except InputError as error:
+            raise InputError(f"cannot find the query in the tokens: {error}; use chat") from None
+        return queries[0]
+
+    def _equals_main(self, variant: Variant, main: Variant) -> bool:
+        return variant.name not in self.built and super()._equals_main(variant, main)
 
     def _varied(self, variant: Variant) -> Prompt:
         try:
             prompt = self.given
-            if replace(variant, image=None, pixels=None) != Variant(variant.name):
-                template, messages, expansion = self._parsed
-                prompt = expansion.rewrite(template.render(template.vary(messages, variant)))
+            if variant.query is not None or variant.system is not None or variant.without_image:
+                prompt, *others = (
+                    expansion.rewrite(template.render(template.vary(messages, variant)))
+                    for template, messages, expansion in self._conversations
+                )
+                _check_agreement([prompt.ids, *(other.ids for other in others)])
             if variant.image and prompt.images:
                 paint = self._painter(variant.image, prompt.images.inputs)
                 prompt = replace(prompt, images=Images(prompt.images, paint))
@@ -124,11 +168,11 @@ class Tokens(Source):
         return prompt
 
     @cached_property
-    def _parsed(self) -> tuple[Template, list[Message], Expansion]:
+    def _conversations(self) -> list[Recovered]:
         return self.reader().recover(self.given)
 
     def _painter(self, transform: object, inputs: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:
-        """What a solid image does to pixels, unless they are tiled: tiles are padded, and padding stays."""
+        """Returns the pixel transform that equals a solid image. Padded tiles hide where the image is."""
         images = self.reader().processor.image_processor
         if not isinstance(transform, Solid) or {"image_sizes", "aspect_ratio_ids"} & set(inputs):
             raise InputError("it needs the original image")
@@ -143,3 +187,41 @@ class Tokens(Source):
             return channels.to(pixels.device)[:, None].expand_as(planes).reshape(pixels.shape)
 
         return paint
+
+
+def _copied(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the inputs in new containers, with each tensor cloned and each array made a tensor."""
+
+    def copy(leaf: object) -> object:
+        if isinstance(leaf, np.ndarray):
+            return torch.tensor(leaf)
+        return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+
+    copied: dict[str, Any] = tree_map(copy, dict(inputs))
+    return copied
+
+
+def _check_agreement(results: Sequence[object]) -> None:
+    if any(result != results[0] for result in results):
+        raise InputError(
+            "it is ambiguous, since the chat template writes a system message as it would the first "
+            "paragraph of the user's turn"
+        )
+
+
+def _check_padding(hidden: set[int], reader: Callable[[], Reader]) -> None:
+    """Refuses a mask that hides text within or after a row, where transformers does more than drop it.
+
+    Such a token still takes a place in a sliding window or a convolution, and the last one is still read.
+    """
+    if not hidden:
+        return
+    padding = {min(hidden)}  # Without a processor, any one token may be the padding.
+    with suppress(InputError):
+        tokenizer = reader().processor.tokenizer
+        padding = {tokenizer.pad_token_id, tokenizer.eos_token_id}
+    if text := hidden - padding:
+        raise InputError(
+            f"attention_mask hides the token {min(text)} after a row's start, and it is not padding; "
+            "remove such tokens from input_ids, or pad with the tokenizer's pad token"
+        )

@@ -1,10 +1,12 @@
-"""A processor's chat template."""
+"""Renders conversations with a processor's chat template."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import _get_template_variables
 
 from ..errors import InputError
 from ..methods.plan import Variant
@@ -13,6 +15,8 @@ from .codec import Codec
 from .messages import Message
 
 _PROBE = "contrafuseprobe"
+_RENDERING_OPTIONS = ("chat_template", "add_generation_prompt", "continue_final_message")
+_USUAL_ROLES = ("system", "user", "assistant")
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,33 @@ class Template:
     processor: Any
     codec: Codec
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments of `apply_chat_template`."""
+    """These are passed to `apply_chat_template`."""
+
+    def check(self, messages: Sequence[Message]) -> None:
+        """Refuses an option, a role or a key of a message that the template would ignore."""
+        for name, value in self.options.items():
+            if value is not None and name not in _RENDERING_OPTIONS and name not in self._variables():
+                raise InputError(
+                    f"chat_template_kwargs: the chat template does not read {name!r}; "
+                    "drop it, or move it to processor_kwargs if it is the processor's"
+                )
+        for at, message in enumerate(messages):
+            before, after = messages[:at], messages[at + 1 :]
+            if message["role"] not in _USUAL_ROLES and self._renders_alike(messages, [*before, *after]):
+                raise InputError(
+                    f"message {at + 1}: the chat template drops the role {message['role']!r}; "
+                    "use 'system', 'user' or 'assistant'"
+                )
+            for key in message:
+                if key in ("role", "content") or self._reads(key):
+                    continue
+                without = {name: value for name, value in message.items() if name != key}
+                if self._renders_alike(messages, [*before, without, *after]):
+                    raise InputError(f"message {at + 1}: the chat template does not read {key!r}; drop it")
 
     def render(self, messages: Sequence[Message], **overrides: Any) -> str:
-        """Each image is one placeholder. A last assistant turn is left open, to be continued."""
-        prefilled = messages[-1]["role"] == "assistant"
-        ending = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        options = {**ending, **self.options, **overrides, "tokenize": False}
+        """Returns the prompt's text, with one placeholder for each image and a last assistant turn open."""
+        options = {**self._arguments(messages), **overrides, "tokenize": False}
         try:
             rendered = str(self.processor.apply_chat_template(list(messages), **options))
             if any(m["role"] == "system" and str(m["content"]) in rendered for m in messages):
@@ -39,7 +63,7 @@ class Template:
         return rendered
 
     def query(self, messages: Sequence[Message]) -> str:
-        """The query's parts, joined as the template joins them."""
+        """Returns the query's parts, joined as the template joins them."""
         at, run = edit.find_query(messages)
         if not messages[at]["content"][run]:
             return ""
@@ -48,7 +72,7 @@ class Template:
         return rendered.removeprefix(before).removesuffix(after)
 
     def vary(self, messages: Sequence[Message], variant: Variant) -> Sequence[Message]:
-        """The conversation of a variant."""
+        """Returns the conversation with the variant's edits of its text and of its image parts."""
         if isinstance(variant.query, str):  # the query itself is escaped already, where it should be
             variant = replace(variant, query=self.codec.escape(variant.query))
         if variant.query is not None:
@@ -59,6 +83,37 @@ class Template:
             place = edit.with_system if self._keeps_system(messages) else edit.with_opening
             messages = place(messages, self.codec.escape(variant.system))
         return messages
+
+    def _arguments(self, messages: Sequence[Message]) -> dict[str, Any]:
+        prefilled = messages[-1]["role"] == "assistant"
+        return {"add_generation_prompt": not prefilled, "continue_final_message": prefilled, **self.options}
+
+    def _source(self) -> str:
+        templates, chosen = self.processor.chat_template, self.options.get("chat_template")
+        if isinstance(templates, Mapping):
+            return str(templates.get(chosen or "default", chosen))
+        return str(chosen or templates)
+
+    def _variables(self) -> frozenset[str]:
+        try:
+            return frozenset(_get_template_variables(self._source())) - {"messages"}
+        except TemplateError as error:
+            raise InputError(f"the chat template is not valid Jinja: {error}") from None
+
+    def _reads(self, key: str) -> bool:
+        """Tells whether the template looks this key up in a message, though it may then print nothing."""
+        source, name = self._source(), re.escape(str(key))
+        # A variable holds a message if the template asks it for its role.
+        message = "|".join(set(re.findall(r"(\w+)(?:\.role\b|\[.role.\])", source))) or "(?!)"
+        lookup = rf"\b(?:{message})(?:\.|\[.|\.get\(.){name}\b|['\"]{name}['\"] (?:not )?in (?:{message})\b"
+        return re.search(lookup, source) is not None
+
+    def _renders_alike(self, messages: Sequence[Message], others: Sequence[Message]) -> bool:
+        rendered = self.render(messages)
+        try:
+            return bool(others) and self.render(others, **self._arguments(messages)) == rendered
+        except InputError:
+            return False
 
     def _keeps_system(self, messages: Sequence[Message]) -> bool:
         try:

@@ -1,5 +1,7 @@
 """`chat` and `generate` build each branch exactly as the processor would."""
 
+from functools import lru_cache
+
 import pytest
 import torch
 import zoo
@@ -7,6 +9,7 @@ from agreement import tokenized
 
 import contrafuse as cf
 from contrafuse.bench import baseline
+from contrafuse.prompts.reader import Reader
 from contrafuse.prompts.sources import Tokens
 
 A, B = ({"type": "image", "image": zoo.picture(seed, size)} for seed, size in ((0, (48, 32)), (1, 20)))
@@ -34,12 +37,14 @@ CONVERSATIONS = {
     "text only": [turn("user", "What is it?")],
 }
 METHODS = [cf.TPCD(), cf.TPCD(safe="Look: {query}", pressure="Say yes."), cf.HTDC(), cf.ICD(), cf.PAI()]
-# Tokens cannot show where the template has run two texts together: a system message and the user's turn,
-# or the texts on both sides of an image that it has moved. Adding to the query is right even then.
-AMBIGUOUS = {
-    ("gemma3", "system"),
-    *((family, "between") for family in ("llava", "llava_next", "llava_onevision")),
-}
+# These templates move a turn's images to its start, so the texts around an image have the very tokens of one
+# text. Adding to the query is right even then.
+AMBIGUOUS = {(family, "between") for family in ("llava", "llava_next", "llava_onevision")}
+
+
+@lru_cache(1)
+def reader_of(engine):
+    return Reader(engine.processor, engine.model.config.image_token_id, 4096, 0)
 
 
 def assert_equal_inputs(ours, theirs, where):
@@ -60,7 +65,7 @@ def test_branches_are_the_processors(engine_for, family, case):
         with pytest.raises(cf.InputError, match="refuses"):
             engine.branches(messages, "plain")
         return
-    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: engine._reader)
+    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: reader_of(engine))
     for method in METHODS:
         if case == "text only" and method.name in ("htdc", "pai"):
             continue
@@ -97,7 +102,7 @@ def test_a_prompt_written_by_hand(engine_for):
     engine = engine_for("llava")
     written = "A chat. USER: <image>\nWhat is it?\nASSISTANT:"
     inputs = engine.processor(text=written, images=A["image"], return_tensors="pt")
-    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: engine._reader)
+    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: reader_of(engine))
     wanted = engine.processor(text=written.replace("it?", "it? Sure?"), images=A["image"])["input_ids"][0]
     assert list(tokens.prompt(cf.Variant("x", query="{query} Sure?")).ids) == wanted
 
@@ -134,7 +139,7 @@ def test_a_method_that_needs_no_text_needs_no_processor(engine_for, device):
 def test_blank_needs_no_original_but_blur_does(engine_for, family):
     engine, messages = engine_for(family), CONVERSATIONS["image first"]
     inputs = tokenized(engine.processor, messages)
-    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: engine._reader)
+    (tokens,) = Tokens.rows(inputs, {}, engine.model.config.image_token_id, lambda: reader_of(engine))
     blank = tokens.prompt(cf.Blank().plan(cf.Context(5)).variants[1])
     assert_equal_inputs(
         blank.inputs(), baseline.branch_inputs(engine.processor, messages, cf.Blank())["blank"], family
@@ -154,7 +159,7 @@ def test_a_template_that_takes_the_system_message_as_a_string():
     )
     main, disturbed = engine.branches(messages, cf.ICD(instruction="Guess.")).values()
     assert "system\nBe brief.<|im_end|>" in main.text and "system\nGuess.<|im_end|>" in disturbed.text
-    (tokens,) = Tokens.rows(main.inputs, {}, model.config.image_token_id, lambda: engine._reader)
+    (tokens,) = Tokens.rows(main.inputs, {}, model.config.image_token_id, lambda: reader_of(engine))
     assert_equal_inputs(
         tokens.prompt(cf.Variant("x", system="Guess.")).inputs(), disturbed.inputs, "generate"
     )
@@ -166,7 +171,7 @@ def both_ways(model, processor, method, **options):
     for _ in range(2):
         given = engine.branches(messages, "plain", chat_template_kwargs=options)["main"]
         *_, branch = engine.branches(messages, method, chat_template_kwargs=options).values()
-        (tokens,) = Tokens.rows(given.inputs, {}, model.config.image_token_id, lambda: engine._reader)
+        (tokens,) = Tokens.rows(given.inputs, {}, model.config.image_token_id, lambda: reader_of(engine))
         assert_equal_inputs(
             tokens.prompt(method.plan(cf.Context(5)).variants[-1]).inputs(), branch.inputs, "generate"
         )
@@ -205,7 +210,10 @@ def test_control_tokens_that_a_caller_tokenised_stay_control_tokens(engine_for):
     engine = engine_for("qwen3_vl")
     messages = [turn("user", A, "What is <|endoftext|> for?")]
     (tokens,) = Tokens.rows(
-        tokenized(engine.processor, messages), {}, engine.model.config.image_token_id, lambda: engine._reader
+        tokenized(engine.processor, messages),
+        {},
+        engine.model.config.image_token_id,
+        lambda: reader_of(engine),
     )
     safe = tokens.prompt(cf.TPCD().plan(cf.Context(5)).main)
     assert_equal_inputs(

@@ -139,9 +139,88 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
         load_image(path)
 
 
-def test_an_array_that_is_no_image_is_refused():
-    with pytest.raises(cf.InputError, match="cannot read the image"):
-        load_image(SHOWN.astype(np.int64))
+ARRAYS = {
+    **{
+        f"0..255 as {dtype}": SHOWN.astype(dtype)
+        for dtype in ("f2", "f4", "f8", "i2", "i4", "i8", "u2", "u4")
+    },
+    **{f"0..1 as {dtype}": (SHOWN / 255).astype(dtype) for dtype in ("f2", "f4", "f8")},
+    "fractions of 0..255": SHOWN - np.float32(0.25),
+    "16 bits": SHOWN.astype(np.uint16) * 257,
+    "alpha": np.dstack([SHOWN * (SHOWN[..., 1:2] < 255), 255 * (SHOWN[..., 1] < 255)]) / 255,
+}
+
+
+@pytest.mark.parametrize("kind", ARRAYS)
+def test_arrays_and_tensors_of_every_dtype_range_and_layout(kind):
+    last = ARRAYS[kind]
+    first = last.transpose(2, 0, 1)
+    swapped = last.astype(last.dtype.newbyteorder())
+    for source in (last, first, swapped, torch.from_numpy(last), torch.from_numpy(first)):
+        assert np.array_equal(load_image(source), SHOWN)
+    for source in (last[..., 0], last[..., :1], first[:1], torch.from_numpy(first[:1])):
+        assert np.array_equal(np.asarray(load_image(source))[:8], GREY[:8])
+
+
+def test_booleans_bfloat16_and_gradients():
+    assert np.array_equal(load_image(GREY[..., 0] > 100), 255 * (GREY > 100))
+    assert np.array_equal(load_image(torch.tensor(SHOWN, dtype=torch.bfloat16, requires_grad=True)), SHOWN)
+
+
+def test_every_level_survives_division_by_255():
+    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    for dtype in (np.float16, np.float32):
+        assert np.array_equal(np.asarray(load_image((levels / 255).astype(dtype)))[..., 0], levels)
+
+
+def test_where_both_ends_could_be_channels_each_library_keeps_its_layout():
+    pixels = np.zeros((3, 8, 3), np.uint8)
+    assert load_image(pixels).size == (8, 3)
+    assert load_image(torch.from_numpy(pixels)).size == (3, 8)
+
+
+@pytest.mark.parametrize("pixels", [GREY / np.float32(255), GREY.astype("f4"), GREY.astype("i4")])
+def test_float_and_signed_tiffs(tmp_path, pixels):
+    image = Image.fromarray(pixels[..., 0])
+    image.save(tmp_path / "a.tiff")
+    for source in (image, tmp_path / "a.tiff"):
+        assert np.array_equal(load_image(source), GREY)
+
+
+UNREADABLE = {
+    "float32 values run from -0.68.* to 1;": (SHOWN / 127.5 - 1).astype("f4"),
+    "float32 values run from .* to 1.05;": (SHOWN / 255 * 1.05).astype("f4"),
+    "float32 values run from 400 to 2550": SHOWN.astype("f4") * 10,
+    "int32 values run from -60 to 155": SHOWN.astype("i4") - 100,
+    "int32 values run from 40000 to": SHOWN.astype("i4") * 1000,
+    "NaN or infinite": np.where(SHOWN == 40, np.nan, 0.5).astype("f4"),
+    "infinite": np.where(SHOWN == 40, np.inf, 0.5).astype("f4"),
+}
+
+
+@pytest.mark.parametrize("cause", UNREADABLE)
+def test_values_of_no_known_range_are_refused(tmp_path, cause):
+    pixels = UNREADABLE[cause]
+    Image.fromarray(pixels[..., 0]).save(tmp_path / "a.tiff")
+    for source in (pixels, torch.from_numpy(pixels), tmp_path / "a.tiff"):
+        with pytest.raises(cf.InputError, match=f"cannot read .*image.*{cause}"):
+            load_image(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (SHOWN[None], r"its shape is \(1, 16, 32, 3\)"),
+        (np.zeros((8, 8, 8)), "its shape is"),
+        (torch.zeros(8), "its shape is"),
+        (SHOWN[:0], "32 × 0 pixels"),
+        (np.broadcast_to(0.5, (50_000, 50_000)), "the limit is"),
+        (SHOWN.astype(complex), "its dtype is complex128"),
+    ],
+)
+def test_an_array_that_is_no_image_is_refused(source, cause):
+    with pytest.raises(cf.InputError, match=f"cannot read the image: .*{cause}"):
+        load_image(source)
 
 
 def test_a_server_that_breaks_off_is_named():
