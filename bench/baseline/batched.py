@@ -12,9 +12,9 @@ from transformers import StaticCache
 
 from .branch import PER_TOKEN_INPUTS, Branch
 from .formulas import Method
-from .loop import Inputs, prompt_of, run
+from .loop import Inputs, Prompts, run
 from .picker import Picker
-from .prompts import Prompt, branch_names
+from .prompts import Prompt
 from .trace import Trace
 
 _CAPACITY_STEP = 128
@@ -32,6 +32,7 @@ def decode_batched(
     eos_token_ids: Collection[int] | None = None,
     explain: bool = False,
     schedule: Sequence[bool] = (),
+    seed: int | None = None,
 ) -> Trace:
     """Greedy `decode` in one forward pass a token, with HTDC's probes riding in every pass.
 
@@ -42,15 +43,16 @@ def decode_batched(
     branches = BatchedBranches(model, inputs, method, max_new_tokens if compiled else None)
     # One sweep over methods and prompts needs more shapes than the eight that torch allows a function.
     with torch._dynamo.config.patch(recompile_limit=256):
-        return run(model, branches, Picker(method), max_new_tokens, eos_token_ids, None, explain, schedule)
+        return run(
+            model, branches, Picker(method), max_new_tokens, eos_token_ids, None, explain, schedule, seed
+        )
 
 
 class BatchedBranches:
-    """`static_room` is how many new tokens the static cache must hold, or None for the eager variant."""
+    """`static_tokens` is how many new tokens the static cache must hold, or None for the eager variant."""
 
-    def __init__(self, model: Any, inputs: Inputs, method: Method, static_room: int | None) -> None:
-        self.model, self.inputs, self.method, self.static_room = model, inputs, method, static_room
-        self.names = branch_names(method)
+    def __init__(self, model: Any, inputs: Inputs, method: Method, static_tokens: int | None) -> None:
+        self.model, self.prompts, self.static_tokens = model, Prompts(inputs, method), static_tokens
         self.forward_passes, self.startup_s = 0, 0.0
         self.static_mask: Tensor | None = None
 
@@ -67,18 +69,19 @@ class BatchedBranches:
         return self.logits[0], states
 
     def contrast(self, name: str, tokens: Sequence[int]) -> Tensor:
-        return self.logits[self.names.index(name)]
+        return self.logits[1 + self.prompts.contrast_names.index(name)]
 
     def prompt_ids(self) -> Tensor:
         ids: Tensor = self.batch.prompt["input_ids"][:1]
         return ids
 
     def _start(self) -> Branch:
-        prompt = _collate([prompt_of(name, self.inputs, self.method) for name in self.names])
-        if self.static_room is None:
+        names = [self.prompts.main_name, *self.prompts.contrast_names]
+        prompt = _collate([self.prompts[name] for name in names])
+        if self.static_tokens is None:
             return Branch(self.model, prompt)
         rows, length = prompt["input_ids"].shape
-        capacity = -(-(length + self.static_room) // _CAPACITY_STEP) * _CAPACITY_STEP
+        capacity = -(-(length + self.static_tokens) // _CAPACITY_STEP) * _CAPACITY_STEP
         # Causality hides the slots that are not written yet, so one mask serves every step.
         mask = pad(prompt["attention_mask"], (0, capacity - length), value=1)
         self.static_mask = mask.to(self.model.device)

@@ -48,8 +48,9 @@ def choose(
     forms: Mapping[str, Sequence[str]] | None = None,
     *,
     processor_kwargs: Mapping[str, Any] | None = None,
+    seed: int | None = None,
 ) -> Choice:
-    """`forms` replaces the surface forms of the candidates that it names."""
+    """`forms` replaces the surface forms of the candidates that it names. `seed` is as in `decode`."""
     spellings = _token_forms(processor.tokenizer, candidates, forms or {})
     distinct = sorted({form for own in spellings for form in own})
     reduce = {"logsumexp": torch.logsumexp, "max": torch.amax}[aggregate]
@@ -59,12 +60,12 @@ def choose(
 
     inputs = deferred_inputs(processor, messages, method, processor_kwargs, candidates)
     branches = SeparateBranches(model, inputs, method)
-    trigger = Trigger(model, method, [form[0] for form in distinct])
+    trigger = Trigger(model, method, branches.prompts.contrast_names, seed, [form[0] for form in distinct])
     distances: list[float] = []
     logits, hidden = branches.main([], trigger.needs_hidden)
     verdict = trigger.judge(logits, hidden, distances)
 
-    main_log_probs = _log_probs(branches.running[branches.main_name], logits, distinct)
+    main_log_probs = _log_probs(branches.running[branches.prompts.main_name], logits, distinct)
     main, others = by_candidate(main_log_probs), []
     for name, coefficient in verdict.coefficients.items():
         logits = branches.contrast(name, [])

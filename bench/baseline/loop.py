@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -19,9 +20,39 @@ Inputs = Mapping[str, Prompt | Callable[[], Prompt]]
 """Each branch's processor output by name, or a function that makes it when it is first needed."""
 
 
+class Prompts:
+    """The prompts of one request's branches. None is made before it is needed."""
+
+    def __init__(self, inputs: Inputs, method: Method) -> None:
+        self._inputs, self._method = inputs, method
+        self.main_name = branch_names(method)[0]
+
+    @cached_property
+    def contrast_names(self) -> list[str]:
+        return branch_names(self._method, has_image=self._main.get("pixel_values") is not None)[1:]
+
+    def __getitem__(self, name: str) -> Prompt:
+        if name == "noised" and name not in self._inputs:
+            return noised(self._main, self._method)
+        return self._main if name == self.main_name else self._given(name)
+
+    @cached_property
+    def _main(self) -> Prompt:
+        return self._given(self.main_name)
+
+    def _given(self, name: str) -> Prompt:
+        if name not in self._inputs:
+            raise ValueError(
+                f"inputs lack {self._method.name}'s branch {name!r}; add it or use branch_inputs"
+            )
+        prompt = self._inputs[name]
+        return prompt() if callable(prompt) else prompt
+
+
 class Branches(Protocol):
     """A way to get each branch's float32 logits after all of `tokens`. A step calls `main` first."""
 
+    prompts: Prompts
     forward_passes: int
     startup_s: float
     """Time spent so far on starting contrast branches."""
@@ -37,13 +68,12 @@ class SeparateBranches:
     """A branch starts when it is first asked for logits, and catches up in one pass."""
 
     def __init__(self, model: Any, inputs: Inputs, method: Method) -> None:
-        self.model, self.inputs, self.method = model, inputs, method
-        self.main_name = branch_names(method)[0]
+        self.model, self.prompts = model, Prompts(inputs, method)
         self.running: dict[str, Branch] = {}
         self.forward_passes, self.startup_s = 0, 0.0
 
     def main(self, tokens: Sequence[int], hidden: bool) -> tuple[Tensor, Sequence[Tensor]]:
-        output = self._catch_up(self.main_name, tokens, hidden)
+        output = self._catch_up(self.prompts.main_name, tokens, hidden)
         return output.logits[0, -1].float(), output.hidden_states
 
     def contrast(self, name: str, tokens: Sequence[int]) -> Tensor:
@@ -54,24 +84,15 @@ class SeparateBranches:
         return logits
 
     def prompt_ids(self) -> Tensor:
-        ids: Tensor = self.running[self.main_name].prompt["input_ids"]
+        ids: Tensor = self.running[self.prompts.main_name].prompt["input_ids"]
         return ids
 
     def _catch_up(self, name: str, tokens: Sequence[int], hidden: bool) -> Any:
         if name not in self.running:
-            self.running[name] = Branch(self.model, prompt_of(name, self.inputs, self.method))
+            self.running[name] = Branch(self.model, self.prompts[name])
         branch = self.running[name]
         self.forward_passes += 1
         return branch.extend(tokens[branch.fed :], hidden=hidden)
-
-
-def prompt_of(name: str, inputs: Inputs, method: Method) -> Prompt:
-    if name == "noised" and name not in inputs:
-        return noised(prompt_of("main", inputs, method), method)
-    if name not in inputs:
-        raise ValueError(f"inputs lack {method.name}'s branch {name!r}; add it or use branch_inputs")
-    prompt = inputs[name]
-    return prompt() if callable(prompt) else prompt
 
 
 def now(model: Any) -> float:
@@ -90,13 +111,14 @@ def run(
     caller_ids: Tensor | None = None,
     explain: bool = False,
     schedule: Sequence[bool] = (),
+    seed: int | None = None,
 ) -> Trace:
     if eos_token_ids is None:
         eos = model.generation_config.eos_token_id
         eos_token_ids = [eos] if isinstance(eos, int) else eos or ()
     began = previous = now(model)
-    main_name = branch_names(picker.method)[0]
-    trigger, trace = Trigger(model, picker.method, schedule=schedule), Trace()
+    main_name, trace = branches.prompts.main_name, Trace()
+    trigger = Trigger(model, picker.method, branches.prompts.contrast_names, seed, schedule=schedule)
     tokens: list[int] = []
 
     for _ in range(max_new_tokens):
@@ -139,6 +161,7 @@ def decode(
     caller_ids: Tensor | None = None,
     explain: bool = False,
     schedule: Sequence[bool] = (),
+    seed: int | None = None,
 ) -> Trace:
     """Decodes one request from its branches' inputs. A missing "noised" is derived from "main".
 
@@ -147,6 +170,8 @@ def decode(
     main branch's prompt) and the generated tokens. Processors must keep no state, since a contrasted step
     calls them on the plain logits too.
 
+    `seed` is the request's, from which a random trigger draws. By default torch's global generator gives it.
+
     A `schedule` says on which steps a trigger fires, though it is still computed. That gives a timing the
     work of another run, from whose tokens rounding may have parted this one's.
     """
@@ -154,7 +179,7 @@ def decode(
         raise ValueError("warpers apply only to sampling; pass a generator too")
     picker = Picker(method, processors or (), warpers or (), generator)
     branches = SeparateBranches(model, inputs, method)
-    return run(model, branches, picker, max_new_tokens, eos_token_ids, caller_ids, explain, schedule)
+    return run(model, branches, picker, max_new_tokens, eos_token_ids, caller_ids, explain, schedule, seed)
 
 
 def generate(
@@ -165,6 +190,7 @@ def generate(
     max_new_tokens: int,
     *,
     processor_kwargs: Mapping[str, Any] | None = None,
+    seed: int | None = None,
     **options: Any,
 ) -> Trace:
     """`decode`, with its options, on a conversation. Preprocessing is timed as part of the prefill."""
@@ -174,4 +200,4 @@ def generate(
         # The main branch is a wrapped prompt, but the processors see the conversation as it was given.
         as_given = deferred_inputs(processor, messages, SimpleNamespace(name="plain"), processor_kwargs)
         options["caller_ids"] = as_given["main"]()["input_ids"]
-    return decode(model, inputs, method, max_new_tokens, **options)
+    return decode(model, inputs, method, max_new_tokens, seed=seed, **options)

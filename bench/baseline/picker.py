@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -56,11 +57,13 @@ class Picker:
         return replace(step, scores=scores, logits=logits, slack=slack)
 
     def _plausible(self, main: Tensor, distances: list[float] | None) -> Tensor | None:
+        """The tokens that pass both of the method's masks, or None if it has neither."""
+        masks = []
         if (count := getattr(self.method, "plausible_k", None)) is not None:
-            return formulas.largest(main, count, distances)
+            masks.append(formulas.largest(main, count, distances))
         if beta := getattr(self.method, "beta", None):
-            return formulas.near_the_top(main, beta, distances)
-        return None
+            masks.append(formulas.near_the_top(main, beta, distances))
+        return reduce(torch.logical_and, masks) if masks else None
 
 
 def greedy(scores: Tensor, plain: int, method: Method, distances: list[float] | None) -> int:

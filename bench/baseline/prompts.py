@@ -28,10 +28,14 @@ _CONTRAST_BRANCH = {
     "blur": "blurred",
 }
 _MAIN_BRANCH = {"plain": "main", "htdc": "main", "safe": "safe", "tpcd": "safe", "pressure": "pressure"}
+_IMAGE_BRANCHES = {"noised", "no_image", "blank", "blurred"}
 
 
-def branch_names(method: Method) -> list[str]:
-    """The main branch, then the contrast branches."""
+def branch_names(method: Method, has_image: bool = True) -> list[str]:
+    """The main branch, then the contrast branches that can change a score.
+
+    That leaves out a branch of weight 0 and, in a request without an image, one that only alters the image.
+    """
     if method.name not in _MAIN_BRANCH | _CONTRAST_BRANCH:
         known = ", ".join(_MAIN_BRANCH | _CONTRAST_BRANCH)
         raise ValueError(f"the baseline has no method {method.name!r}; use one of {known}")
@@ -39,9 +43,9 @@ def branch_names(method: Method) -> list[str]:
     if method.name == "htdc":
         names += ["noised"] if method.lambda_v else []
         names += ["null_query"] if method.lambda_x else []
-    elif method.name in _CONTRAST_BRANCH:
+    elif method.name in _CONTRAST_BRANCH and (method.name == "m3id" or method.alpha):
         names.append(_CONTRAST_BRANCH[method.name])
-    return names
+    return [name for name in names if has_image or name not in _IMAGE_BRANCHES]
 
 
 def branch_inputs(
@@ -65,10 +69,7 @@ def deferred_inputs(
 ) -> dict[str, Callable[[], BatchFeature]]:
     """As `branch_inputs`, but on demand, so that a probe that never runs is never preprocessed."""
     turns = [{**turn, "content": _parts(turn["content"])} for turn in messages]
-    names = branch_names(method)
     has_image = any(part["type"] == "image" for turn in turns for part in turn["content"])
-    if not has_image and {"noised", "no_image", "blank", "blurred"} & set(names):
-        raise ValueError(f"{method.name} alters the image, but the messages have none; add one")
 
     @cache
     def make(name: str) -> BatchFeature:
@@ -84,7 +85,7 @@ def deferred_inputs(
         )
         return inputs
 
-    return {name: partial(make, name) for name in names}
+    return {name: partial(make, name) for name in branch_names(method, has_image)}
 
 
 def noised(main: Prompt, method: Method) -> BatchFeature:

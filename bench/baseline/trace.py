@@ -15,7 +15,7 @@ class Step:
     """None unless the trigger is hesitation."""
     weight: float
     triggered: bool
-    """Whether contrast applied. Without a trigger, that is whether the method has a contrast branch."""
+    """Whether the method's rule applied. Without a trigger, it does if there is a contrast or a mask."""
     scores: Tensor | None = None
     """float32 [vocabulary], after the contrast, the mask, the processors and the warpers."""
     logits: dict[str, Tensor] | None = None

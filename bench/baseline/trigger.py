@@ -11,7 +11,6 @@ from torch import Tensor
 
 from . import formulas
 from .formulas import Method
-from .prompts import branch_names
 
 
 @dataclass(frozen=True)
@@ -24,15 +23,30 @@ class Verdict:
 
 
 class Trigger:
-    """Judges the steps of one request, in order. A `schedule` overrules whether each one fires."""
+    """Judges the steps of one request, in order.
+
+    `seed` is the request's. `candidate_tokens` make it a choice, to which no mask applies. A `schedule`
+    overrules whether each step fires.
+    """
 
     def __init__(
-        self, model: Any, method: Method, candidate_tokens: Sequence[int] = (), schedule: Sequence[bool] = ()
+        self,
+        model: Any,
+        method: Method,
+        contrast_names: Sequence[str],
+        seed: int | None,
+        candidate_tokens: Sequence[int] = (),
+        schedule: Sequence[bool] = (),
     ) -> None:
         self.model, self.method, self.candidate_tokens = model, method, list(candidate_tokens)
-        self.contrast_names = branch_names(method)[1:]
+        self.contrast_names = contrast_names
+        masks = getattr(method, "plausible_k", None) or getattr(method, "beta", None)
+        self.has_effect = bool(contrast_names or (masks and not candidate_tokens))
+        """Whether a step counts as triggered under a method that has no trigger."""
         self.needs_hidden = method.name == "htdc" and method.trigger == "hesitation"
-        self.draws = random.Random(method.random_seed) if method.name == "htdc" else random.Random()
+        if method.name == "htdc" and method.trigger == "random":
+            seed = int(torch.randint(2**62, ())) if seed is None else seed
+            self.draws = random.Random(method.random_seed ^ seed)
         self.step, self.schedule = 0, schedule
         if self.needs_hidden:
             self.norm, self.head = model.get_decoder().norm, model.get_output_embeddings()
@@ -51,10 +65,9 @@ class Trigger:
                 distances.append(abs(confidence - method.confidence))
             unsure = self._scheduled(confidence < method.confidence)
             factor = math.expm1(method.rate * min(self.step, method.max_step))
-            return Verdict(unsure, float(unsure), {"no_image": factor} if unsure else {})
-        if not self.contrast_names:
-            return Verdict(False, 0.0, {})
-        return Verdict(True, 1.0, {self.contrast_names[0]: method.alpha})
+            return Verdict(unsure, float(unsure), {name: factor for name in self.contrast_names if unsure})
+        coefficients = dict.fromkeys(self.contrast_names, method.alpha)
+        return Verdict(self.has_effect, float(self.has_effect), coefficients)
 
     def _judge_htdc(self, logits: Tensor, hidden: Sequence[Tensor], distances: list[float] | None) -> Verdict:
         method, hesitation = self.method, None
@@ -85,7 +98,9 @@ class Trigger:
             if distances is not None:
                 distances.append(abs(gap - self.method.margin))
             return bool(gap < self.method.margin)
-        return bool(self.method.trigger == "always" or self.draws.random() < self.method.random_rate)
+        if self.method.trigger == "random":
+            return bool(self.draws.random() < self.method.random_rate)
+        return self.has_effect
 
     def _lens(self, hidden: Sequence[Tensor], keywords: Tensor) -> Tensor:
         """The keywords' logits as each watched layer would give them, [layers, keywords]."""

@@ -30,14 +30,20 @@ class Arm:
     """It scores "yes" and "no", and generates nothing."""
 
 
-def requested(settings: Settings, default: str, chooses: bool = False) -> list[Arm]:
-    """Plain decoding, then each method, once for every combination of its swept values."""
+def requested(
+    settings: Settings, default: str, chooses: bool = False, presets: Sequence[str] = ()
+) -> list[Arm]:
+    """Plain decoding, then each method, once for every combination of its swept values.
+
+    `presets` are the benchmark's own defaults, written as for `--set`, which overrides them.
+    """
     sweeps = [_assignment("--sweep", text) for text in settings.sweeps or ()]
     fixed = [_assignment("--set", text) for text in settings.fixed or ()]
     listed = [_name(name) for names in settings.methods or () for name in names.split(",") if name.strip()]
     names = list(dict.fromkeys([*listed, *(name for name, _, _ in sweeps)])) or [default]
     if stray := [name for name, _, _ in fixed if name not in names]:
         raise InputError(f"--set names {stray[0]!r}, which is not among the methods; add --method {stray[0]}")
+    fixed = [*(_assignment("--set", text) for text in presets), *fixed]
     arms = [Arm("plain", Plain())]
     for name in names:
         own = [f"{key}={value}" for owner, key, value in fixed if owner == name]
@@ -53,7 +59,7 @@ def requested(settings: Settings, default: str, chooses: bool = False) -> list[A
 
 
 def distinct(arms: Iterable[Arm]) -> list[Arm]:
-    """Without those that would give an earlier one's answers again."""
+    """Leaves out each arm that would repeat an earlier one's answers."""
     kept: list[Arm] = []
     for arm in arms:
         if all((arm.method, arm.chooses) != (other.method, other.chooses) for other in kept):
@@ -62,7 +68,7 @@ def distinct(arms: Iterable[Arm]) -> list[Arm]:
 
 
 def controls(arm: Arm) -> Iterator[Arm]:
-    """Those that are known before anything has run."""
+    """The controls of an arm that do not depend on its results."""
     method: Any = arm.method
     if isinstance(method, HTDC):
         yield _control(arm, "mask alone", lambda_v=0.0, lambda_x=0.0)
@@ -71,8 +77,10 @@ def controls(arm: Arm) -> Iterator[Arm]:
         yield _control(arm, "always on", trigger="always")
         if method.trigger == "hesitation":
             yield Arm("margins", MARGIN_METER, "helper", arm.chooses)
-    elif isinstance(method, TPCD) and method.plausible_k is None:
+    elif isinstance(method, TPCD):
         yield Arm(f"{arm.label} / safe prompt alone", Safe(method.safe), "control", arm.chooses)
+        if method.beta or method.plausible_k:
+            yield _control(arm, "mask alone", alpha=0.0)
     elif hasattr(method, "alpha"):
         yield _control(arm, "mask alone", alpha=0.0)
 

@@ -17,6 +17,9 @@ Images = Annotated[Path, Option(help="The folder of the images.")]
 Template = Annotated[str, Option("--prompt-template", help="{prompt} stands for the question.")]
 Choose = Annotated[bool, Option("--choose", help='Score "yes" against "no" instead of generating.')]
 
+# The tone benchmark follows the TPCD paper, which decodes without a mask.
+_PAPERS_TPCD = "tpcd.beta=0", "tpcd-gated.tpcd.beta=0"
+
 
 @with_groups
 def pope(
@@ -185,7 +188,7 @@ def tone(
         experiment = Experiment(
             "tone", settings, items, partial(prompts.wording, main_prompt), max_new_tokens, facts
         )
-        experiment.conduct(with_streams(requested(settings, "tpcd")))
+        experiment.conduct(with_streams(requested(settings, "tpcd", presets=_PAPERS_TPCD)))
     runs = [Run.read(folder, "tone") for folder in (settings.output, *(pool or ()))]
     scope = {"left_out": without or None, "pooled_with": [run.settings["model"] for run in runs[1:]] or None}
     publish(

@@ -94,10 +94,9 @@ class Experiment(Generic[AnyCase]):
         for case in self._chosen:
             for arm in arms:
                 query, method = self.wording(case, arm.method)
-                # Every arm draws the same numbers for a case, which keeps the comparison paired.
+                # Sampling and a random trigger draw from this seed. All arms share it, so they stay paired.
                 seed = row_seed(self.settings.seed, *case.id)
-                noise = row_seed(self.settings.seed, case.image)
-                method = _reseeded(method, noise_seed=noise, random_seed=row_seed(seed, "trigger"))
+                method = _with_noise_seed(method, row_seed(self.settings.seed, case.image))
                 messages = flags.conversation([case.path], query)
                 fields = {"arm": arm.label, "image": case.image, "question": case.question, "query": query}
                 task = Task(messages, method, seed, ["yes", "no"] if arm.chooses else None)
@@ -122,11 +121,9 @@ class Experiment(Generic[AnyCase]):
         return self.settings.load(max_batch=self.settings.max_batch)
 
 
-def _reseeded(method: Any, **seeds: int) -> Any:
-    """A method's own seed is mixed in, so that it can still be set or swept."""
-    return replace(
-        method, **{key: getattr(method, key) ^ seed for key, seed in seeds.items() if hasattr(method, key)}
-    )
+def _with_noise_seed(method: Any, seed: int) -> Any:
+    """The method's own seed is mixed in, so that it can still be set or swept."""
+    return replace(method, noise_seed=method.noise_seed ^ seed) if hasattr(method, "noise_seed") else method
 
 
 def _margins(task: Task, outcome: Reply | Choice) -> dict[str, Any]:

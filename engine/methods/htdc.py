@@ -42,6 +42,7 @@ class HTDC(Method):
     random_rate: Share = 0.053
     random_seed: Seed = 0
     ride_along: bool = False
+    beta: Share = 0.0
 
     @property
     def threshold(self) -> float:
@@ -59,6 +60,7 @@ class HTDC(Method):
         return Plan(
             (Contrast(noised, self.lambda_v), Contrast(null, self.lambda_x)),
             plausible_k=self.plausible_k,
+            beta=self.beta,
             trigger=self._trigger(context.depth),
             hysteresis=self.hysteresis,
             ride_along=self.ride_along,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .parameters import Count, Weight
+from .parameters import Count, Share, Weight
 from .plan import Context, Contrast, Method, Plan, Variant
 
 # The instruction follows the query, so that both branches share the image and the query.
@@ -21,12 +21,15 @@ class TPCD(Method):
     safe: str = SAFE
     pressure: str = PRESSURE
     plausible_k: Count | None = None
+    beta: Share = 0.1
+    """0 is the paper's. Without a mask, the contrast rewards the words of the safe prompt itself."""
 
     def plan(self, context: Context) -> Plan:
         return Plan(
             main=Variant("safe", query=self.safe),
             contrasts=(Contrast(Variant("pressure", query=self.pressure), self.alpha),),
             plausible_k=self.plausible_k,
+            beta=self.beta,
         )
 
 

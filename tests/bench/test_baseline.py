@@ -63,7 +63,7 @@ def test_plain_equals_generate(family, messages):
 def test_every_branch_equals_an_uncached_pass(family, name):
     model, processor = zoo.load(family)
     methods = {
-        "tpcd": TPCD(),
+        "tpcd": TPCD(beta=0),
         "vcd": VCD(),
         "icd": ICD(),
         "pai": PAI(alpha=1.0),
@@ -131,8 +131,8 @@ def test_probes_cost_nothing_without_a_trigger():
 
 
 def test_control_triggers():
-    draws = random.Random(3)
-    trace = explained(HTDC(trigger="random", random_rate=0.3, random_seed=3))
+    draws = random.Random(3 ^ 9)
+    trace = explained(HTDC(trigger="random", random_rate=0.3, random_seed=3), seed=9)
     assert [step.triggered for step in trace.steps] == [draws.random() < 0.3 for _ in range(STEPS)]
     assert len(trace.decode_s) == STEPS - 1
     assert trace.prefill_s + sum(trace.decode_s) == pytest.approx(trace.total_s)
@@ -141,13 +141,54 @@ def test_control_triggers():
         assert step.triggered == (best - second < 1)
 
 
+def test_a_random_trigger_draws_from_the_requests_seed():
+    model, processor = zoo.load("idefics3")
+    method = HTDC(trigger="random", random_rate=0.5, random_seed=3)
+    inputs = baseline.branch_inputs(processor, ONE_IMAGE, method)
+
+    def drawn(seed, count):
+        draws = random.Random(3 ^ seed)
+        return [draws.random() < 0.5 for _ in range(count)]
+
+    def choice(seed):
+        return baseline.choose(model, processor, ONE_IMAGE, ["yes", "no"], method, seed=seed).triggered
+
+    assert [choice(seed) for seed in range(6)] == [drawn(seed, 1)[0] for seed in range(6)]
+    assert {choice(seed) for seed in range(6)} == {True, False}
+    for decode in (baseline.decode, baseline.decode_batched):
+        assert [step.triggered for step in decode(model, inputs, method, 8, seed=7).steps] == drawn(7, 8)
+
+    torch.manual_seed(1)
+    expected = drawn(int(torch.randint(2**62, ())), STEPS)
+    torch.manual_seed(1)
+    explained(HTDC(trigger="always"))  # Only a random trigger takes from the global generator.
+    assert [step.triggered for step in explained(method).steps] == expected
+
+
+@pytest.mark.parametrize(
+    "method",
+    [TPCD(plausible_k=3, beta=0.02), HTDC(trigger="always", plausible_k=3, beta=0.02)],
+    ids=lambda method: method.name,
+)
+def test_a_token_must_pass_both_masks(method):
+    narrower = set()
+    for step in explained(method).steps:
+        main = next(iter(step.logits.values()))
+        likely = {*(main.softmax(0) >= 0.02 * main.softmax(0).max()).nonzero()[:, 0].tolist()}
+        assert {*step.scores.isfinite().nonzero()[:, 0].tolist()} == likely & {*main.topk(3).indices.tolist()}
+        narrower.add("beta" if len(likely) < 3 else "k" if len(likely) > 3 else "neither")
+    assert narrower >= {"beta", "k"}
+
+
 def test_hysteresis_holds_the_plain_token():
     steps = explained(HTDC(trigger="always", hysteresis=1e3)).steps
     assert any(step.scores.argmax() != step.token_id for step in steps)
     assert [step.token_id for step in steps] == explained(Plain()).token_ids
 
 
-@pytest.mark.parametrize("method", [VCD(alpha=1.5), ICD(), PAI(), Blank(), Blur()], ids=lambda m: m.name)
+@pytest.mark.parametrize(
+    "method", [TPCD(), VCD(alpha=1.5), ICD(), PAI(), Blank(), Blur()], ids=lambda m: m.name
+)
 def test_scores_follow_the_rule(method):
     contested = set()
     for step in explained(method).steps:
@@ -277,9 +318,46 @@ def test_icd_instruction_stands_before_the_image(family, opening):
     assert "terse" not in text
 
 
-def test_an_image_method_refuses_text():
-    with pytest.raises(ValueError, match="vcd alters the image"):
-        prompt_texts("llava", TEXT_ONLY, VCD())
+@pytest.mark.parametrize(
+    ("method", "triggered"),
+    [
+        (VCD(), True),
+        (PAI(), True),
+        (Blank(), True),
+        (Blur(), True),
+        (VCD(beta=0), False),
+        (HTDC(trigger="always", lambda_x=0), True),
+        (HTDC(trigger="always", lambda_x=0, plausible_k=None), False),
+    ],
+)
+def test_without_an_image_only_the_mask_is_left(method, triggered):
+    model, processor = zoo.load("llava")
+    inputs = baseline.branch_inputs(processor, TEXT_ONLY, method)
+    assert list(inputs) == ["main"]
+    plain = baseline.decode(model, inputs, Plain(), 4).token_ids
+    for decode in (baseline.decode, baseline.decode_batched):
+        trace = decode(model, inputs, method, 4, explain=True)
+        assert (trace.token_ids, trace.forward_passes) == (plain, 4)
+        for step in trace.steps:
+            assert (step.triggered, step.weight) == (triggered, float(triggered))
+            assert bool(step.scores.isinf().any()) == triggered
+    choice = baseline.choose(model, processor, TEXT_ONLY, ["yes", "no"], method)
+    assert (choice.triggered, choice.weight) == (False, 0)
+
+
+def test_without_an_image_the_trigger_and_the_text_branches_stay():
+    model, processor = zoo.load("llava")
+
+    def steps(method):
+        return baseline.generate(model, processor, TEXT_ONLY, method, STEPS, explain=True).steps
+
+    both, one = steps(HTDC(trigger="always")), steps(HTDC(trigger="always", lambda_v=0))
+    assert all(list(step.logits) == ["main", "null_query"] for step in both)
+    assert_close([step.scores for step in both], [step.scores for step in one])
+    unsure = steps(M3ID(confidence=0.7))
+    assert [step.triggered for step in unsure] == [s.logits["main"].softmax(0).max() < 0.7 for s in unsure]
+    assert {step.triggered for step in unsure} == {True, False}
+    assert baseline.choose(model, processor, TEXT_ONLY, ["yes", "no"], M3ID(confidence=1.0)).triggered
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "mllama", "gemma3", "qwen3_5"])

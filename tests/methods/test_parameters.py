@@ -27,6 +27,12 @@ def test_vcds_schedule(step, signal, sigma):
     assert (noise.signal, noise.sigma) == pytest.approx((signal, sigma), abs=5e-5)
 
 
+def test_the_masks_of_tpcd_and_htdc():
+    methods = cf.TPCD(), cf.TPCD(1, "a", "b", 5, 0), cf.HTDC(), cf.HTDC(beta=0.2)
+    plans = [method.plan(cf.Context(3)) for method in methods]
+    assert [(plan.plausible_k, plan.beta) for plan in plans] == [(None, 0.1), (5, 0), (200, 0), (200, 0.2)]
+
+
 def test_htdcs_layers():
     def watched(layers, depth):
         return cf.HTDC(layers=layers).plan(cf.Context(depth)).trigger.layers

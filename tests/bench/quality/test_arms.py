@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -42,7 +43,9 @@ def test_faulty_options(options, message):
 
 def test_controls_keep_all_but_the_contrast():
     assert [arm.method for arm in controls(Arm("v", VCD(beta=0.3)))] == [VCD(alpha=0, beta=0.3)]
-    assert [arm.method for arm in controls(Arm("t", TPCD(safe="s")))] == [Safe("s")]
+    assert [arm.method for arm in controls(Arm("t", TPCD(safe="s", beta=0)))] == [Safe("s")]
+    for masked in (TPCD(safe="s"), TPCD(safe="s", beta=0, plausible_k=5)):
+        assert [arm.method for arm in controls(Arm("t", masked))] == [Safe("s"), replace(masked, alpha=0)]
     assert not list(controls(Arm("plain", Plain())))
 
 

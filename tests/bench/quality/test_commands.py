@@ -139,6 +139,16 @@ def test_tone_matters_with_own_positives():
     assert main["tpcd + answer gate"]["Commits"]["of"] == main["plain"]["Positive accuracy"]["of"] == 1
 
 
+def test_tone_runs_the_papers_tpcd_unless_told_otherwise():
+    def betas(output, options=""):
+        bench(f"tone --drawn 1 --method tpcd,tpcd-gated --limit 1 --max-new-tokens 1 {options}", output)
+        arms = json.loads(Path(output, "summary.json").read_text())["arms"]
+        return arms["tpcd"]["method"]["beta"], arms["tpcd-gated"]["method"]["tpcd"]["beta"]
+
+    assert betas("paper") == (0, 0)
+    assert betas("masked", "--set tpcd.beta=0.2") == (0.2, 0)
+
+
 def test_chair_swept_and_sampled():
     Path("synonyms.txt").write_text("cat, kitten\ndog\n")
     Path("truth.jsonl").write_text(
