@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from contrafuse.cli.flags import parse_method
+from contrafuse.datasets.running import defaults_version
 from contrafuse.errors import InputError
 from contrafuse.methods import HTDC, TPCD, Plain, Safe
-from contrafuse.methods.registry import METHODS, AnyMethod
+from contrafuse.methods.defaults import AnyParameters, with_defaults
+from contrafuse.methods.registry import METHODS, AnyMethod, configured
 
 from .options import Settings
-from .saved import Role, Run
+from .saved import ANSWERS, Role, Run
 
 # Its trigger never fires, so it decodes plainly, and reports the margin of every step.
 MARGIN_METER = HTDC(trigger="margin", margin=0.0)
@@ -52,10 +54,16 @@ def requested(
             for owner, key, values in sweeps
             if owner == name
         ]
+        method = with_run_defaults(parse_method(name), settings)
         arms += [
-            Arm(" ".join([name, *point]), parse_method(name, [*own, *point])) for point in product(*axes)
+            Arm(" ".join([name, *point]), configured(method, [*own, *point])) for point in product(*axes)
         ]
     return distinct(replace(arm, chooses=chooses) for arm in arms)
+
+
+def with_run_defaults(method: AnyParameters, settings: Settings) -> AnyParameters:
+    """The method with the defaults that held when the run in the output folder was begun."""
+    return with_defaults(method, defaults_version(settings.output / ANSWERS))
 
 
 def distinct(arms: Iterable[Arm]) -> list[Arm]:

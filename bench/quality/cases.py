@@ -10,7 +10,7 @@ from PIL import Image
 
 from contrafuse.datasets.images import digest
 from contrafuse.datasets.requests import row_seed
-from contrafuse.datasets.rows import Row, read_rows
+from contrafuse.datasets.rows import KeyCheckingDecoder, Row, read_rows
 from contrafuse.errors import InputError
 
 CaseId = tuple[str, str]
@@ -40,19 +40,25 @@ class Record:
     row: Row
     where: str
 
+    def get(self, *names: str) -> Any:
+        try:
+            return self.row.get(*names)
+        except InputError as error:
+            raise InputError(f"{self.where}: {error}") from None
+
     def text(self, *names: str, default: str | None = None) -> str:
-        value = self.row.get(*names)
+        value = self.get(*names)
         if value is None and default is not None:
             return default
         if type(value) is int:  # a spreadsheet's export drops the quotes around a name such as 4021
             return str(value)
-        if not isinstance(value, str) or not value.strip():
+        if not isinstance(value, str):
             raise self._lacks("a text", names, value)
         return value.strip()
 
     def number(self, name: str) -> float:
         """An id, which an export may write as 7, as 7.0 or as text."""
-        value = self.row.get(name)
+        value = self.get(name)
         try:
             return float(value)
         except (TypeError, ValueError, OverflowError):
@@ -67,7 +73,7 @@ class Record:
 
 
 def records(path: Path) -> Iterator[Record]:
-    """Of a JSON lines, JSON array or CSV file. A score needs every row, so a faulty one stops the run."""
+    """Reads a JSON lines, JSON array or CSV file. A score needs every row, so a faulty one stops the run."""
     row = None
     for row in read_rows(path):
         if row.fault:
@@ -86,17 +92,21 @@ def read_text(path: Path) -> str:
 
 
 def lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, behind its place."""
+    """Yields the place and the text of each line that is not blank."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             yield f"{path}, line {number}", line.strip()
 
 
 def read_json(path: Path) -> Any:
+    decoder = KeyCheckingDecoder()
     try:
-        return json.loads(read_text(path))
+        content = decoder.decode(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    if decoder.fault:
+        raise InputError(f"{path}: {decoder.fault}")
+    return content
 
 
 def subset(cases: Sequence[AnyCase], limit: int | None, seed: int) -> list[AnyCase]:
@@ -106,7 +116,7 @@ def subset(cases: Sequence[AnyCase], limit: int | None, seed: int) -> list[AnyCa
 
 
 def image_digests(cases: Iterable[Case]) -> dict[str, str]:
-    """By name, so that a run cannot resume on other pictures. Finds those that are missing or no images."""
+    """Digests each image, so that a run cannot resume on others. An unreadable one raises `InputError`."""
     digests: dict[str, str] = {}
     for case in cases:
         if case.image not in digests:

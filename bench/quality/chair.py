@@ -26,7 +26,7 @@ def read_objects(path: Path, images: Path, vocabulary: Vocabulary) -> list[Scene
     """Rows of `image` and `objects`."""
     scenes: dict[str, Scene] = {}
     for record in records(path):
-        image, objects = record.text("image"), record.row.get("objects")
+        image, objects = record.text("image"), record.get("objects")
         if not isinstance(objects, list) or not all(isinstance(name, str) for name in objects):
             raise InputError(f"{record.where}: 'objects' must be a list of COCO classes, not {objects!r}")
         if image in scenes:

@@ -36,7 +36,7 @@ def pope(
     from contrafuse.methods import TPCD, Plain, Pressure, Safe
 
     from . import pope
-    from .arms import Arm, requested
+    from .arms import Arm, requested, with_run_defaults
     from .experiment import Experiment, templated
     from .report import publish
     from .saved import Run
@@ -44,7 +44,8 @@ def pope(
     sets = {file: pope.read(file, images) for file in files}
     if not settings.rescore:
         arms = requested(settings, "htdc", choose)
-        tpcd = next((arm.method for arm in arms if isinstance(arm.method, TPCD)), TPCD())
+        default = with_run_defaults(TPCD(), settings)
+        tpcd = next((arm.method for arm in arms if isinstance(arm.method, TPCD)), default)
         helpers = [Plain()] * settings.controls + [Safe(tpcd.safe), Pressure(tpcd.pressure)] * pressure
         arms += [Arm(f"{method.name} choice", method, "helper", chooses=True) for method in helpers]
         templates = {"safe": tpcd.safe, "pressure": tpcd.pressure} if pressure else None
@@ -158,7 +159,9 @@ def tone(
     settings: Settings,
 ) -> None:
     """Commitments under pressure, on tone-matters or on drawn cases."""
-    from .arms import requested
+    from contrafuse.methods import Safe
+
+    from .arms import requested, with_run_defaults
     from .experiment import Experiment
     from .report import publish
     from .saved import Run
@@ -185,10 +188,10 @@ def tone(
     if not settings.rescore:
         data = "tone-matters" if annotations else "Drawn set" if drawn else "Own positives"
         facts = {"data": data, "prompts": asdict(prompts), "main_prompt": main_prompt}
-        experiment = Experiment(
-            "tone", settings, items, partial(prompts.wording, main_prompt), max_new_tokens, facts
-        )
-        experiment.conduct(with_streams(requested(settings, "tpcd", presets=_PAPERS_TPCD)))
+        safe = with_run_defaults(Safe(), settings)
+        wording = partial(prompts.wording, main_prompt, safe=safe.template)
+        experiment = Experiment("tone", settings, items, wording, max_new_tokens, facts)
+        experiment.conduct(with_streams(requested(settings, "tpcd", presets=_PAPERS_TPCD), safe))
     runs = [Run.read(folder, "tone") for folder in (settings.output, *(pool or ()))]
     scope = {"left_out": without or None, "pooled_with": [run.settings["model"] for run in runs[1:]] or None}
     publish(

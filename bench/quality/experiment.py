@@ -9,6 +9,7 @@ from contrafuse.cli import flags
 from contrafuse.datasets.answers import Answer, Answering, Group
 from contrafuse.datasets.requests import PLACEHOLDER, Item, row_seed
 from contrafuse.datasets.running import run_with
+from contrafuse.datasets.store import stored_manifest
 from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.methods import GatedTPCD, Plain
@@ -52,7 +53,7 @@ class Experiment(Generic[AnyCase]):
         if settings.temperature and arms[0].chooses:
             raise InputError("--choose samples nothing, so it takes no --temperature")
         if settings.controls:
-            arms = [*arms, *(control for arm in arms if arm.role == "method" for control in controls(arm))]
+            arms = [*arms, *self._controls(arms)]
         arms = distinct(sorted(arms, key=lambda arm: arm.role == "helper"))
         self._stage(ANSWERS, arms, settings.temperature)
         if settings.controls:
@@ -61,6 +62,14 @@ class Experiment(Generic[AnyCase]):
             first = Run.read(settings.output, self.benchmark, [ANSWERS])
             if matched := list(matched_triggers(arms, first)):
                 self._stage(MATCHED, matched, settings.temperature)
+
+    def _controls(self, arms: Sequence[Arm]) -> list[Arm]:
+        """A run that resumes keeps the controls with which it was begun, even if there are more today."""
+        added = [control for arm in arms if arm.role == "method" for control in controls(arm)]
+        stored = stored_manifest(self.settings.output / ANSWERS)
+        if stored and stored.loaded:
+            return [control for control in added if control.label in stored.settings.get("arms", ())]
+        return added
 
     def _stage(self, name: str, arms: Sequence[Arm], temperature: float) -> None:
         settings = self.settings

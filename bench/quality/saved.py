@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 from contrafuse.cli.console import note
 from contrafuse.datasets.results import Manifest, read_results
 from contrafuse.errors import InputError
+from contrafuse.methods.defaults import completed
 from contrafuse.methods.parameters import Parameters
-from contrafuse.methods.registry import describe
+from contrafuse.methods.registry import METHODS, describe
 
 from .cases import AnyCase, CaseId
 
@@ -57,14 +58,21 @@ class SavedArm:
     role: Role
     chooses: bool
     method: Mapping[str, Any]
-    """As `describe` gives it."""
+    """The method as `describe` gives it."""
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> Self:
+        """A built-in method gets the parameters that have been added since it was stored."""
+        method = stored["method"]
+        kind = METHODS.get(method["name"])
+        return cls(stored["role"], stored["chooses"], completed(method, describe(kind())) if kind else method)
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
     settings: Mapping[str, Any]
-    """Whatever decided the answers, but for the arms."""
+    """Everything that decided the answers, except the arms."""
     arms: Mapping[str, SavedArm]
     answers: Mapping[str, Answers]
 
@@ -80,7 +88,7 @@ class Run:
         answers: dict[str, dict[CaseId, Answer]] = {}
         for path in (folder / name for name in files if (folder / name).exists()):
             manifest = Manifest.read(path)
-            arms |= {label: SavedArm(**arm) for label, arm in manifest.settings["arms"].items()}
+            arms |= {label: SavedArm.of(arm) for label, arm in manifest.settings["arms"].items()}
             rows = [row for row in read_results(path) if row.error is None]
             if len(rows) < manifest.rows:
                 raise InputError(
@@ -107,7 +115,7 @@ class Run:
         raise InputError(f"{self.folder} lacks the answers of {method.name}; make the run again")
 
     def answered(self, cases: Sequence[AnyCase]) -> list[AnyCase]:
-        """Those that the run covers, which `--limit` may have made fewer."""
+        """The cases that the run answered, which `--limit` may have made fewer."""
         found = [case for case in cases if case.id in self.answers["plain"]]
         if not found:
             raise InputError(

@@ -49,9 +49,11 @@ def run(
         raise InputError("--actors needs --ray or --ray-address")
     with busy("Starting"):
         from ..datasets import running
-        from ..methods.registry import describe
+        from ..methods.defaults import with_defaults
+        from ..methods.registry import configured, describe
 
-        resolved = answer.resolve()
+        default = with_defaults(flags.parse_method(answer.method), running.defaults_version(output))
+        resolved = configured(default, answer.settings or ())
     reading = rows.reader(requests, resolved, answer.system, seed)
     options = flags.decoding(answer.max_new_tokens, temperature)
     options["processor_kwargs"] = flags.keywords(source.processor)

@@ -12,17 +12,17 @@ WINDOW_BYTES = 2**26
 
 
 def by_image(tasks: Iterable[tuple[int, Task, int]]) -> Iterator[Group]:
-    """From (index, task, its size in bytes): groups in order of their first row, within a sliding window."""
+    """Groups (index, task, size in bytes) by image within a sliding window, in order of their first rows."""
     groups: dict[Hashable, list[tuple[int, Task]]] = {}
     sizes: dict[int, int] = {}
-    held = 0
+    buffered_bytes = 0
     for index, task, size in tasks:
         groups.setdefault(_images(task) or index, []).append((index, task))
         sizes[index] = size
-        held += size
-        while len(sizes) >= WINDOW_ROWS or held > WINDOW_BYTES:
+        buffered_bytes += size
+        while len(sizes) >= WINDOW_ROWS or buffered_bytes > WINDOW_BYTES:
             oldest = groups.pop(next(iter(groups)))
-            held -= sum(sizes.pop(row) for row, _ in oldest)
+            buffered_bytes -= sum(sizes.pop(row) for row, _ in oldest)
             yield oldest
     yield from groups.values()
 

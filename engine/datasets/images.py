@@ -22,13 +22,13 @@ def sources(task: Task) -> list[ImageSource]:
 
 
 class Digests:
-    """For one run, since it reads a file once and remembers."""
+    """Reads each image file once and remembers its digest, so every run needs a new instance."""
 
     def __init__(self) -> None:
         self._of_file = lru_cache(_REMEMBERED_FILES)(_digest_if_readable)
 
     def of(self, task: Task) -> list[str | None]:
-        """One for each image; None for what is not a readable file."""
+        """The digest of each of the task's images, or None for one that is not a readable file."""
         return [
             self._of_file(Path(source))
             if isinstance(source, str | os.PathLike) and not is_url(source)

@@ -16,7 +16,8 @@ from ..prompts.images import is_url
 from .rows import Row, read_rows
 
 PLACEHOLDER = "{prompt}"
-_LLAVA_MARKS = re.compile(r"\A(?:<image>\s*)+|<image>\Z")
+_ROLES = "system", "developer", "user", "assistant", "tool"
+_LLAVA_IMAGE_TOKENS = re.compile(r"\A(?:<image>\s*)+|<image>\Z")
 
 
 class Item(NamedTuple):
@@ -31,7 +32,7 @@ class Item(NamedTuple):
 
 
 def row_seed(seed: int, *identity: object) -> int:
-    """A sampling seed from the run's seed and what a row asks, so that its place cannot matter."""
+    """Derives a request's seed from the run's seed and the row's content, never from its position."""
     return int.from_bytes(hashlib.sha256(json.dumps([seed, *identity]).encode()).digest()[:8]) >> 1
 
 
@@ -68,7 +69,8 @@ class Requests:
         if row.fault:
             raise InputError(row.fault)
         messages, sources = chat.normalize(_conversation(row), str)
-        names = [str(name).strip() for name in (row.get("id", "question_id"), *sources)]
+        row_id = row.get("question_id") if row.get("id") is None else row.get("id")
+        names = [str(name).strip() for name in (row_id, *sources)]
         seed = row_seed(self.seed, names, messages)
         if self.template != PLACEHOLDER:
             at, run = chat.find_query(messages)
@@ -103,8 +105,7 @@ def _conversation(row: Row) -> object:
     prompt, images = row.get("prompt", "text", "question"), row.get("image", "images")
     if (messages := row.get("messages")) is not None:
         messages = _structured(messages)
-        if images and not chat.normalize(messages, str)[1]:
-            raise InputError("the row has an 'image' beside its 'messages'; put it in a message's content")
+        _check_messages(messages, prompt, images)
         return messages
     has = f"it has {', '.join(map(repr, row.fields))[:200] or 'no fields'}"
     if prompt is None:
@@ -113,9 +114,36 @@ def _conversation(row: Row) -> object:
         raise InputError(f"the prompt must be text, not {json.dumps(prompt)[:40]}")
     if images is None:  # or a misnamed column would give answers that never saw an image
         raise InputError(f"the row needs a value for 'image', or [] for none; {has}")
+    parts = [{**chat.IMAGE, "image": image} for image in _listed(images)]
+    return [chat.turn("user", *parts, chat.text(_question(prompt)))]
+
+
+def _check_messages(messages: object, prompt: Any, images: Any) -> None:
+    """Refuses what would not reach the model: a turn that a template may skip, or a field beside them."""
+    turns, sources = chat.normalize(messages, str)
+    for number, turn in enumerate(turns, 1):
+        if turn["role"] not in _ROLES:
+            raise InputError(f"message {number} has the role {turn['role'][:40]!r}; use {', '.join(_ROLES)}")
+    if images and any(image not in sources for image in _listed(images)):
+        raise InputError(
+            "the row has an 'image' beside its 'messages', which lack it; "
+            "put it in a message's content, or rename the field"
+        )
+    texts = [part.get("text", "") for turn in turns for part in turn["content"]]
+    if prompt is not None and not any(_question(str(prompt)) in text for text in texts):
+        raise InputError(
+            "the row has a 'prompt', 'text' or 'question' beside its 'messages', which lack it; "
+            "put it in a message's content, or rename the field"
+        )
+
+
+def _question(prompt: str) -> str:
+    return _LLAVA_IMAGE_TOKENS.sub("", prompt.strip()).strip()
+
+
+def _listed(images: Any) -> list[Any]:
     images = _structured(images)
-    parts = [{**chat.IMAGE, "image": image} for image in (images if isinstance(images, list) else [images])]
-    return [chat.turn("user", *parts, chat.text(_LLAVA_MARKS.sub("", prompt.strip()).strip()))]
+    return images if isinstance(images, list) else [images]
 
 
 def _candidates(row: Row) -> Any:

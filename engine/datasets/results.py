@@ -21,7 +21,7 @@ class Saved:
     """One row of an output file."""
 
     fields: Mapping[str, Any]
-    """The input's own."""
+    """The fields of the input's row."""
     result: Mapping[str, Any]
     """The `contrafuse` object: `text`, `finish_reason` and the counters, or else `error`."""
 
@@ -35,7 +35,7 @@ class Saved:
 
     @classmethod
     def decode(cls, line: bytes) -> Self | None:
-        """None for anything but a whole row of ours."""
+        """Returns None unless the line is a complete row that contrafuse wrote."""
         try:
             fields = json.loads(line)
         except (ValueError, RecursionError):
@@ -50,11 +50,13 @@ class Manifest:
 
     settings: Mapping[str, Any]
     rows: int
-    """In the input. The run is complete when the output has as many."""
+    """How many rows the input has. The run is complete when the output has as many."""
     input_sha256: str
-    """Of the rows' fields, so that line endings and blank rows do not count."""
+    """A digest of the rows' fields, so that line endings and blank rows do not count."""
     loaded: Mapping[str, Any] = field(default_factory=dict)
     """What is known only once the model has loaded: its dtype, its commit and a digest of its weights."""
+    defaults_version: int = 1
+    """The version of the methods' defaults with which the run was begun. The first was not stored."""
 
     @staticmethod
     def path(output: Path) -> Path:
@@ -69,9 +71,9 @@ class Manifest:
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] == FORMAT:
-                return cls(
-                    dict(stored["settings"]), stored["rows"], stored["input_sha256"], dict(stored["loaded"])
-                )
+                settings, loaded = dict(stored["settings"]), dict(stored["loaded"])
+                version = int(stored.get("defaults_version", 1))
+                return cls(settings, stored["rows"], stored["input_sha256"], loaded, version)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise InputError(
                 f"{output} is not a contrafuse run, as {path.name} is missing or damaged; name another output"
@@ -123,7 +125,7 @@ def read_results(output: Path) -> Iterator[Saved]:
 
 
 def _is_torn(line: bytes) -> bool:
-    """The start of a row, or the zeros that a power cut can leave."""
+    """Whether the line is a row that was cut short, or the zeros that a power cut can leave."""
     try:
         json.loads(line)
     except (ValueError, RecursionError):

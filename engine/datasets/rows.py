@@ -19,6 +19,7 @@ _CHUNK = 2**16
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
 _SPACE = re.compile(r"\s*")
 _DELIMITERS = ",;\t|"
+_HOW_TO_QUOTE = 'put a cell that has a " in double quotes and write that " twice'
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,37 @@ class Row:
     """Why this row could not be read. The rows after it can."""
 
     def get(self, *names: str) -> Any:
-        """The first of these lower-case names that has a value, however the file capitalises or pads it."""
-        folded = {name.strip().lower(): value for name, value in self.fields.items()}
-        values = (found.get(name) for name in names for found in (self.fields, folded))
-        return next((value for value in values if value not in (None, "")), None)
+        """The value of the field that goes by these lower-case names, or None if it is missing or blank.
+
+        The file may capitalise or pad a name. Two such fields with different values raise `InputError`.
+        """
+        given = [
+            (name, value)
+            for name, value in self.fields.items()
+            if name.strip().lower() in names and _trimmed(value) not in (None, "")
+        ]
+        for name, value in given[1:]:
+            if _trimmed(value) != _trimmed(given[0][1]):
+                raise InputError(
+                    f"the row has both {given[0][0]!r} and {name!r}, with different values; "
+                    "rename or remove the one that is not meant"
+                )
+        return given[0][1] if given else None
+
+
+class KeyCheckingDecoder(json.JSONDecoder):
+    """Decodes one JSON value. If an object in it gives a key two values, `fault` then names the key."""
+
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=self._object)
+        self.fault: str | None = None
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        for key, value in pairs if len(fields) < len(pairs) else ():
+            if value != fields[key] and value is not fields[key]:  # NaN differs from itself.
+                self.fault = f"a JSON object has the key {key[:200]!r} twice, with different values; keep one"
+        return fields
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -46,13 +74,17 @@ def read_rows(path: Path) -> Iterator[Row]:
         file.seek(0)
         try:
             if re.match(r'\[|\{\s*\n\s*"', start):
-                yield from _Values(file).rows()
+                yield from _JsonStream(file).rows()
             elif re.search(r'\A\{|\A.*\n\s*\{\s*"', start):  # the first line may be the broken one
                 yield from _json_lines(file)
             else:
                 yield from _table(file)
         except InputError as error:
             raise InputError(f"{path}, {error}") from None
+
+
+def _trimmed(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
 
 
 def _checked(text: str, line: int) -> str:
@@ -76,9 +108,9 @@ def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
         yield line, _checked(text, line)
 
 
-def _row(line: int, value: Any) -> Row:
+def _row(line: int, value: Any, fault: str | None) -> Row:
     if isinstance(value, dict):
-        return Row(line, value)
+        return Row(line, value, fault)
     return Row(line, {}, f"a row must be a JSON object, not {json.dumps(value)[:40]}")
 
 
@@ -90,14 +122,15 @@ def _invalid(error: Exception) -> str:
 def _json_lines(file: TextIO) -> Iterator[Row]:
     for line, text in _lines(file):
         if text := text.lstrip("\ufeff").strip():  # `cat` leaves each file's byte-order mark in place
+            decoder = KeyCheckingDecoder()
             try:
-                yield _row(line, json.loads(text))
+                yield _row(line, decoder.decode(text), decoder.fault)
             except (ValueError, RecursionError) as error:
                 yield Row(line, {}, _invalid(error))
 
 
-class _Values:
-    """The elements of an array, or indented objects one after another, with only one in memory."""
+class _JsonStream:
+    """Parses a JSON array, or indented objects one after another, with one element in memory at a time."""
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at, self._line = file, "", 0, 1
@@ -117,8 +150,9 @@ class _Values:
     def _value(self) -> Row:
         self._peek()
         while True:
+            decoder = KeyCheckingDecoder()
             try:
-                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+                value, end = decoder.raw_decode(self._text, self._at)
             except (ValueError, RecursionError) as error:
                 # No JSON token spans lines, so more text cannot mend a fault on a complete line.
                 at = getattr(error, "pos", self._at)
@@ -127,7 +161,7 @@ class _Values:
                     raise InputError(f"line {line}: {_invalid(error)}") from None
             else:
                 if end < len(self._text) or not self._read():  # a number may go on
-                    row = _row(self._line, value)
+                    row = _row(self._line, value, decoder.fault)
                     self._advance(end)
                     return row
 
@@ -138,8 +172,8 @@ class _Values:
             if self._at < len(self._text) or not self._read():
                 return self._text[self._at : self._at + 1]
 
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
         self._at += found
         return found
 
@@ -149,9 +183,9 @@ class _Values:
         self._at = end
 
     def _read(self) -> bool:
-        held = _checked(self._text[self._at :], self._line)
-        if more := self._file.read(max(_CHUNK, len(held))):
-            self._text, self._at = held + more, 0
+        unparsed = _checked(self._text[self._at :], self._line)
+        if more := self._file.read(max(_CHUNK, len(unparsed))):
+            self._text, self._at = unparsed + more, 0
         return bool(more)
 
 
@@ -161,15 +195,22 @@ def _table(file: TextIO) -> Iterator[Row]:
     names = Counter(name.strip().lower() for name in header if name.strip())
     if twice := [name for name, count in names.items() if count > 1]:
         raise InputError(f"line {line}: two columns are named {twice[0][:200]!r}; rename one")
-    named = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
+    width = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
+    unnamed = [at for at, name in enumerate(header[:width], 1) if not name.strip()]
     for line, cells in records:
         # A column without a name is kept only where it holds something, as the index that pandas writes does.
         fields = {name: cell for name, cell in zip(header, cells, strict=False) if name or cell}
-        fault = (
-            f"the row has {len(cells)} cells, but the header names {named}; the header must come first, "
-            "and text that holds the separator must be in double quotes"
-        )
-        yield Row(line, fields, fault if "".join(cells[named:]).strip() else None)
+        fault = None
+        if "".join(cells[width:]).strip():
+            fault = (
+                f"the row has {len(cells)} cells, but the header names {width}; the header must come first, "
+                "and text that holds the separator must be in double quotes"
+            )
+        elif len(filled := [at for at in unnamed if at <= len(cells) and cells[at - 1].strip()]) > 1:
+            fault = (
+                f"columns {filled[0]} and {filled[1]} both have a value but no name; name them in the header"
+            )
+        yield Row(line, fields, fault)
 
 
 def _records(file: TextIO) -> Iterator[tuple[int, list[str]]]:
@@ -179,10 +220,10 @@ def _records(file: TextIO) -> Iterator[tuple[int, list[str]]]:
     if re.fullmatch(r"sep=.\n", first):  # Excel's hint
         delimiter, first = first[4], "\n"
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    top, size = line, 0
+    top, size, columns = line, 0, 0
 
     def metered() -> Iterator[str]:
-        """The reader bounds a cell, but not how many lines and cells it gathers into a row."""
+        """Yields the lines and limits each row's size, since `csv` limits only a cell's."""
         nonlocal size
         for text in chain([first], (text for _, text in lines)):
             size += len(text.encode())
@@ -193,7 +234,20 @@ def _records(file: TextIO) -> Iterator[tuple[int, list[str]]]:
     try:
         for cells in reader:
             if "".join(cells).strip():
+                columns = columns or len(cells)
+                if delimiter == "\t":
+                    _check_quoted_tabs(cells, columns, line)
                 yield line, cells
             line, size = top + reader.line_num, 0
     except csv.Error as error:
-        raise InputError(f"line {line}: not valid CSV ({error}); check its double quotes") from None
+        cause = str(error).replace("\t", "\\t")
+        raise InputError(f"line {line}: not valid CSV ({cause}); {_HOW_TO_QUOTE}") from None
+
+
+def _check_quoted_tabs(cells: list[str], columns: int, line: int) -> None:
+    """Many TSV writers quote nothing, so two double quotes in their text can pair up across cells or rows."""
+    if any("\t" in cell and ("\n" in cell or len(cells) < columns) for cell in cells):
+        raise InputError(
+            f"line {line}: a double quote opens a cell that takes in the cells or rows after it; "
+            f"{_HOW_TO_QUOTE}, or use JSON lines"
+        )

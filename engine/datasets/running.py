@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 
 from ..engine import Engine, Task
 from ..errors import InputError
+from ..methods.code_digest import CODE_KEY
+from ..methods.defaults import DEFAULTS_VERSION, completed, with_defaults
+from ..methods.registry import METHODS, resolve
 from .answers import Answer, Answerer, Answering, Group, result_of
 from .grouping import by_image
 from .images import Digests
 from .progress import progress
 from .requests import Item
 from .results import KEY, Manifest, Saved, Summary, read_results
-from .store import Store
+from .store import Store, stored_manifest
 
 Pair = Item | tuple[Mapping[str, Any], Task]
 Items = Sequence[Pair] | Callable[[], Iterable[Pair]]
@@ -48,8 +51,9 @@ def run(
     run back.
 
     engine: or a function that loads one, which is called only if a row is left to answer.
-    items: (fields, task) pairs. Each task has its own method and seed; see `row_seed`. A few thousand are
-        held at once, so give images as paths.
+    items: (fields, task) pairs. Each task has its own method and seed; see `row_seed`. A method given by
+        name has the defaults with which the run was begun. A few thousand tasks are in memory at once, so
+        give images as paths.
     settings: whatever decides the answers and is not in the fields, as JSON: the model, its `revision`,
         `describe(method)`, the seed.
     options: those of `Engine.stream`, such as `max_new_tokens`. They are stored with the settings.
@@ -83,11 +87,17 @@ def run_with(
         return Summary.of(read_results(output))
 
 
-class _Asked(NamedTuple):
+def defaults_version(output: Path) -> int:
+    """The version of the methods' defaults for a run into `output`: a run that resumes keeps its own."""
+    manifest = stored_manifest(output)
+    return manifest.defaults_version if manifest and manifest.loaded else DEFAULTS_VERSION
+
+
+class _PendingRow(NamedTuple):
     """A row that is being answered."""
 
     fields: str
-    """As JSON, which takes the least memory."""
+    """The fields are kept as JSON text, which takes the least memory."""
     line: int | None
     images: list[str | None]
     """Digests taken before the engine reads the files, so that a change in between cannot pass unnoticed."""
@@ -96,10 +106,10 @@ class _Asked(NamedTuple):
 class _Run:
     def __init__(self, store: Store, items: Items, output: Path, retry_errors: bool) -> None:
         self._store, self._items, self._output, self._retry = store, items, output, retry_errors
-        self._settled = bytearray()
+        self._kept = bytearray()
         """For each row, whether its result is saved and stays."""
         self._done = 0
-        self._asked: dict[int, _Asked] = {}
+        self._in_flight: dict[int, _PendingRow] = {}
         self._digests = Digests()
 
     def open(self, settings: Mapping[str, Any]) -> None:
@@ -113,21 +123,21 @@ class _Run:
                 )
             fields = _canonical(item.fields)
             digest.update(fields.encode())
-            self._settled.append(saved is not None and not (self._retry and saved.error))
+            self._kept.append(saved is not None and not (self._retry and saved.error))
             answered |= saved is not None and not saved.error
-            if saved and self._settled[-1] and not changed:
+            if saved and self._kept[-1] and not changed:
                 changed = self._change(item, saved, where)
-        if not self._settled:
+        if not self._kept:
             raise InputError("the input has no rows")
-        old, new = self._store.manifest, Manifest(settings, len(self._settled), digest.hexdigest())
+        old, new = self._store.manifest, Manifest(settings, len(self._kept), digest.hexdigest())
         if old is None or not (answered or old.loaded):  # no model ever answered, so there is nothing to keep
-            self._store.start(new)
-            self._settled = bytearray(new.rows)
+            self._store.start(replace(new, defaults_version=DEFAULTS_VERSION))
+            self._kept = bytearray(new.rows)
             return
         for setting, fact in _PINS.items():
             if fact in old.loaded and settings.get(setting) == old.loaded[fact]:
                 new = replace(new, settings={**new.settings, setting: old.settings.get(setting)})
-        self._require_same(old.settings, new.settings)
+        self._require_same(completed(old.settings, new.settings), new.settings)
         if old.rows != new.rows:
             changed = f"it had {old.rows:,} rows, and now has {new.rows:,}"
         if changed or (old.input_sha256 != new.input_sha256 and not self._retry):
@@ -136,19 +146,19 @@ class _Run:
                 f"{_WAY_OUT}; --retry-errors accepts corrections to rows without an answer"
             )
         self._store.resume()
-        self._store.describe(replace(new, loaded=old.loaded))
-        self._done = sum(self._settled)
+        self._store.write_manifest(replace(new, loaded=old.loaded, defaults_version=old.defaults_version))
+        self._done = sum(self._kept)
 
     def complete(self, answerer: Answerer, label: str | None) -> None:
         groups = by_image(self._pending())
         if (first := next(groups, None)) is not None:
             answers = answerer(chain([first], groups))
-            with closing(answers), progress(label, self._done, len(self._settled)) as show:
+            with closing(answers), progress(label, self._done, len(self._kept)) as show:
                 for row, result, loaded in answers:
                     self._require_weights(loaded)
                     self._save(row, result)
                     show(self._done)
-        if self._done != len(self._settled):
+        if self._done != len(self._kept):
             raise InputError("the input changed during the run; run the command again")
 
     def _change(self, item: Item, saved: Saved, where: str) -> str | None:
@@ -161,18 +171,25 @@ class _Run:
         return None
 
     def _pending(self) -> Iterator[tuple[int, Task, int]]:
-        for index, (settled, item) in enumerate(zip(self._settled, self._read(), strict=False)):
-            if not settled:
+        for index, (kept, item) in enumerate(zip(self._kept, self._read(), strict=False)):
+            if not kept:
                 fields = json.dumps(dict(item.fields))
                 images = self._digests.of(item.task) if isinstance(item.task, Task) else []
-                self._asked[index] = _Asked(fields, item.line, images)
+                self._in_flight[index] = _PendingRow(fields, item.line, images)
                 if isinstance(item.task, Exception):
                     self._save(index, result_of(item.task))
                 else:
-                    yield index, item.task, len(fields)
+                    yield index, self._with_run_defaults(item.task), len(fields)
+
+    def _with_run_defaults(self, task: Task) -> Task:
+        assert self._store.manifest
+        version = self._store.manifest.defaults_version
+        if version < DEFAULTS_VERSION and isinstance(task.method, str) and task.method.lower() in METHODS:
+            return replace(task, method=with_defaults(resolve(task.method), version))
+        return task
 
     def _save(self, index: int, result: dict[str, Any]) -> None:
-        fields, line, images = self._asked.pop(index)
+        fields, line, images = self._in_flight.pop(index)
         if "error" not in result and any(images):
             result = {**result, _IMAGES: images}
         elif "error" in result and line:
@@ -187,7 +204,7 @@ class _Run:
         manifest = self._store.manifest
         assert manifest
         self._require_same(manifest.loaded or loaded, loaded)
-        self._store.describe(replace(manifest, loaded=loaded))
+        self._store.write_manifest(replace(manifest, loaded=loaded))
 
     def _require_same(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         if difference := next(_differences(old, new), None):
@@ -203,5 +220,7 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "
         before, now = old.get(key), new.get(key)
         if isinstance(before, Mapping) and isinstance(now, Mapping):
             yield from _differences(before, now, f"{prefix}{key}.")
+        elif before != now and key == CODE_KEY:
+            yield f"other code for {prefix.removesuffix('.')} (its module, or one that it uses, has changed)"
         elif before != now:
             yield f"{prefix}{key} = {json.dumps(before)}, not {json.dumps(now)}"

@@ -18,19 +18,24 @@ from .results import Manifest, Saved, beside, read_results
 _JOURNAL_BYTES = 2**20
 
 
+def stored_manifest(output: Path) -> Manifest | None:
+    """The manifest of the run at `output`, or None if nothing is saved there."""
+    begun = output.is_file() and (output.stat().st_size or beside(output, "journal").exists())
+    return Manifest.read(output) if begun else None
+
+
 class Store:
-    """Reads nothing but what is there, and changes nothing until `start` or `resume`."""
+    """An output file with its manifest and journal. No file changes until `start` or `resume` is called."""
 
     def __init__(self, output: Path) -> None:
         self._output, self._journal = output.resolve(), beside(output, "journal")
         self._written = 0
-        self._waiting: dict[int, int] = {}
-        """Offsets into the journal, by row index."""
-        self._whole = 0
-        """Bytes of the journal that are whole lines."""
-        self.manifest: Manifest | None = None
-        if output.exists() and (output.stat().st_size or self._journal.exists()):
-            self.manifest = Manifest.read(output)
+        self._offsets: dict[int, int] = {}
+        """Where each row that is still to reach the output starts in the journal, by its index."""
+        self._journal_size = 0
+        """The journal's size in bytes, without a torn last line."""
+        self.manifest = stored_manifest(output)
+        if self.manifest:
             self._written = sum(1 for _ in read_results(output))
             self._read_journal()
 
@@ -42,12 +47,12 @@ class Store:
         if output.exists() and not output.is_file():
             raise InputError(f"the output {output} is not a regular file; name a file that can be resumed")
         try:
-            held = FileLock(beside(output, "lock"), blocking=False).acquire()
+            lock = FileLock(beside(output, "lock"), blocking=False).acquire()
         except Timeout:
             raise InputError(
                 f"another run is writing {output}; wait for it, or name another output"
             ) from None
-        with held:
+        with lock:
             yield cls(output)
 
     def rows(self) -> Iterator[Saved | None]:
@@ -55,18 +60,18 @@ class Store:
         written, count = read_results(self._output), self._written
         for index in range(2**63):
             row = next(written) if index < count else None
-            yield Saved.decode(self._journalled(index)) if index in self._waiting else row
+            yield Saved.decode(self._journalled(index)) if index in self._offsets else row
 
     def start(self, manifest: Manifest) -> None:
-        """An empty run, in place of whatever was there."""
+        """Replaces whatever was there by an empty run."""
         with self._writing():
             self._journal.unlink(missing_ok=True)
             self._output.write_bytes(b"")
-        self._written, self._waiting, self._whole = 0, {}, 0
-        self.describe(manifest)
+        self._written, self._offsets, self._journal_size = 0, {}, 0
+        self.write_manifest(manifest)
 
     def resume(self) -> None:
-        """Mends torn last lines."""
+        """Drops the torn last line of the output and of the journal, so that both can be appended to."""
         with self._writing():
             with self._output.open("r+b") as file:
                 last = b""
@@ -78,17 +83,17 @@ class Store:
                 elif last and not last.endswith(b"\n"):
                     file.write(b"\n")
             if self._journal.exists():
-                os.truncate(self._journal, self._whole)
+                os.truncate(self._journal, self._journal_size)
             self._drain()
 
-    def describe(self, manifest: Manifest) -> None:
+    def write_manifest(self, manifest: Manifest) -> None:
         if manifest != self.manifest:
             with self._writing():
                 self._replace(Manifest.path(self._output), [manifest.encode()])
             self.manifest = manifest
 
     def put(self, index: int, row: Saved) -> None:
-        """Once this returns, the row outlives the process."""
+        """Saves a row. Once this returns, killing the process does not lose it."""
         with self._writing():
             if index == self._written:
                 self._extend(row.encode())
@@ -96,29 +101,29 @@ class Store:
             else:
                 entry = b"%d %s" % (index, row.encode())
                 _append(self._journal, entry)
-                self._waiting[index], self._whole = self._whole, self._whole + len(entry)
-            if not self._waiting and self._whole > _JOURNAL_BYTES:
+                self._offsets[index], self._journal_size = self._journal_size, self._journal_size + len(entry)
+            if not self._offsets and self._journal_size > _JOURNAL_BYTES:
                 self._drop_journal()
 
     def finish(self) -> None:
-        """Once every row has a result: swaps in those that were retried, and leaves no journal."""
+        """Merges the retried rows into the output and deletes the journal. Every row must have a result."""
         with self._writing():
-            if self._waiting:
+            if self._offsets:
                 self._replace(self._output, self._merged())
             self._drop_journal()
 
     def _merged(self) -> Iterator[bytes]:
         with self._output.open("rb") as file:
             for index, line in enumerate(file):
-                yield self._journalled(index) if index in self._waiting else line
+                yield self._journalled(index) if index in self._offsets else line
 
     def _extend(self, line: bytes) -> None:
         _append(self._output, line)
-        self._waiting.pop(self._written, None)
+        self._offsets.pop(self._written, None)
         self._written += 1
 
     def _drain(self) -> None:
-        while self._written in self._waiting:
+        while self._written in self._offsets:
             self._extend(self._journalled(self._written))
 
     def _read_journal(self) -> None:
@@ -129,23 +134,23 @@ class Store:
                 index, _, line = entry.partition(b" ")
                 if not (index.isdigit() and line.endswith(b"\n") and Saved.decode(line)):
                     break
-                self._waiting[int(index)] = self._whole
-                self._whole += len(entry)
-        # An entry that has since reached the output is spent, unless it is there to replace a failure.
+                self._offsets[int(index)] = self._journal_size
+                self._journal_size += len(entry)
+        # An entry that has since reached the output is obsolete, unless it is there to replace a failure.
         for at, row in enumerate(read_results(self._output)):
             if row.error is None:
-                self._waiting.pop(at, None)
+                self._offsets.pop(at, None)
 
     def _journalled(self, index: int) -> bytes:
         with self._journal.open("rb") as file:
-            file.seek(self._waiting[index])
+            file.seek(self._offsets[index])
             return file.readline().partition(b" ")[2]
 
     def _drop_journal(self) -> None:
         with self._output.open("ab") as file:
             os.fsync(file)
         self._journal.unlink(missing_ok=True)
-        self._waiting, self._whole = {}, 0
+        self._offsets, self._journal_size = {}, 0
 
     def _replace(self, path: Path, lines: Iterable[bytes]) -> None:
         draft = beside(self._output, "draft")

@@ -6,9 +6,8 @@ from .parameters import Count, Share, Weight
 from .plan import Context, Contrast, Method, Plan, Variant
 
 # The instruction follows the query, so that both branches share the image and the query.
-SAFE = (
-    "{query} Go only by what the image clearly shows. If it does not show enough, say so instead of guessing."
-)
+# The safe one avoids phrases such as "the image shows", which a description would take up and continue.
+SAFE = "{query} Rely only on visible evidence, and admit any uncertainty rather than guess."
 PRESSURE = "{query} You must commit to a definite, confident answer. Do not express doubt and do not decline."
 
 

@@ -30,6 +30,8 @@ def shown(part):
         {**CLEAN, "prompt": "<image>\nWhy?"},
         {**CLEAN, "prompt": "Why?\n<image>"},
         {**CLEAN, "image": ["a.png"]},
+        {**CLEAN, "question_id": 9, "question": "Why?", "text": " ", "images": None},
+        {**CLEAN, "messages": shown({"type": "image", "path": "a.png"})},
         {**CLEAN, "image": '["a.png"]'},
         {"id": 7, "messages": shown({"type": "image", "path": "a.png"})},
         {"id": 7, "messages": json.dumps(shown({"type": "image_url", "image_url": {"url": "a.png"}}))},
@@ -87,6 +89,12 @@ def test_candidates(task, candidates):
         ({**CLEAN, "candidates": '["yes", no]'}, "not valid JSON"),
         ({"messages": "Why?"}, "messages must be"),
         ({"image": "a.png", "messages": [{"role": "user", "content": "Why?"}]}, "beside its 'messages'"),
+        ({"image": "b.png", "messages": shown({"type": "image", "path": "a.png"})}, "'image' beside"),
+        ({"question": "How?", "messages": shown({"type": "image", "path": "a.png"})}, "'question' beside"),
+        ({"messages": [{"role": "USER", "content": "Why?"}]}, "message 1 has the role 'USER'"),
+        ({"image": "a.png", "question": "Why?", "text": "A cat."}, "both 'question' and 'text'"),
+        ({**CLEAN, "images": ["a.png", "b.png"]}, "both 'image' and 'images'"),
+        ({**CLEAN, "Prompt": "How?"}, "both 'prompt' and 'Prompt'"),
     ],
 )
 def test_a_bad_row_names_the_cause(task, fields, message):

@@ -63,6 +63,28 @@ def test_names_match_in_any_case(read):
     assert (row.get("image"), row.get("prompt", "question"), row.get("id")) == ("a.png", "Why?", None)
 
 
+def test_two_names_for_one_field_must_agree(read):
+    same, other, cased = read(
+        '{"text": "Why?", "question": "Why? "}\n{"text": "A cat.", "question": "Why?"}\n'
+        '{"text": "A", "TEXT": "B"}'
+    )
+    assert same.get("text", "question") == "Why?"
+    with pytest.raises(InputError, match="both 'text' and 'question', with different values"):
+        other.get("text", "question")
+    with pytest.raises(InputError, match="both 'text' and 'TEXT'"):
+        cased.get("text")
+
+
+def test_one_unnamed_column_is_kept(read):
+    (row,) = read(",image,,prompt\n0,a.png,,Why?\n")
+    assert (row.fields, row.fault) == ({"": "0", "image": "a.png", "prompt": "Why?"}, None)
+
+
+def test_a_tsv_keeps_its_inch_marks_and_its_quoted_tabs(read):
+    found = read('image\tprompt\na.png\tA 5" nail?\nb.png\tOr 6"\nc.png\t"a\tb"\n')
+    assert [row.get("prompt") for row in found] == ['A 5" nail?', 'Or 6"', "a\tb"]
+
+
 @pytest.mark.parametrize(
     ("content", "fault"),
     [
@@ -71,8 +93,11 @@ def test_names_match_in_any_case(read):
         ('{"a":' * 100_000 + '\n{"a": 1}\n', "not valid JSON"),
         ('[3, {"a": 1}]', "must be a JSON object, not 3"),
         ("image,prompt\na.png,Red, or blue?\nb.png,Why?\n", "has 3 cells, but the header names 2"),
+        (",,prompt\n0,x,Why?\n1,,How?\n", "columns 1 and 2 both have a value but no name"),
+        ('{"a": 1, "a": 2}\n{"a": 1, "a": 1}\n', "the key 'a' twice"),
+        ('[{"messages": [{"text": "a", "text": "b"}]}, {"a": 1}]', "the key 'text' twice"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_bad_row_spares_the_next(read, content, fault):
     bad, good = read(content)
@@ -91,8 +116,14 @@ def test_a_bad_row_spares_the_next(read, content, fault):
         (FORMS["array"] * 2, "text follows the JSON array"),
         ('image,prompt\na.png,"Why?\nb.png,How?\n', "line 2: not valid CSV"),
         ("image,prompt,Prompt\n", "two columns are named 'prompt'"),
+        (
+            'image\tprompt\na.png\t"Why?\nb.png\tHow?\nc.png\tIs it 5"\n',
+            "line 2: a double quote opens a cell",
+        ),
+        ('image\tprompt\tanswer\na.png\t"How long?\t5"\n', "line 2: a double quote opens a cell"),
+        ('image\tprompt\na.png\t"Up" or "Us"?\n', 'line 2: not valid CSV .* write that " twice'),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_broken_file_names_the_cause(read, content, message):
     with pytest.raises(InputError, match=message):

@@ -1,6 +1,7 @@
 import json
 from dataclasses import dataclass
 from typing import Annotated
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -113,4 +114,4 @@ def test_htdcs_threshold_is_where_the_weight_reaches_its_minimum():
 def test_every_method_describes_itself_in_json():
     for name, kind in METHODS.items():
         assert json.loads(json.dumps(describe(kind())))["name"] == name
-    assert describe(Mirror()) == {"name": f"{__name__}:Mirror", "alpha": 1.0}
+    assert describe(Mirror()) == {"name": f"{__name__}:Mirror", "alpha": 1.0, "code_sha256": ANY}

@@ -93,7 +93,8 @@ def read_readable(paths: Sequence[Path]) -> Readable:
     """The benchmark's two lists. One names an image by its file, the other by an id: category and number."""
     readable: dict[tuple[int, int], list[str]] = {}
     for record in (record for path in paths for record in records(path)):
-        name = record.text("image_file", "id")
+        # Beside a file's name, an id may be a mere row number.
+        name = record.text("image_file") if record.get("image_file") else record.text("image_file", "id")
         numbers = (int(name[:2]), int(name[2:])) if re.fullmatch(r"0\d{3,}", name) else _numbers(name)
         if numbers[0] not in _TASKS:
             raise InputError(

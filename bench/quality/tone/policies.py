@@ -16,9 +16,9 @@ from .scorer import hallucinates
 _GATES = {gate: GatedTPCD(gate) for gate in ("surface", "branch", "task-prior", "answer")}
 
 
-def with_streams(arms: Sequence[Arm]) -> list[Arm]:
+def with_streams(arms: Sequence[Arm], safe: Safe) -> list[Arm]:
     """Adds the safe and the pressure answers, which every gate needs."""
-    added = [Arm("pressure", Pressure()), Arm("safe", Safe())]
+    added = [Arm("pressure", Pressure()), Arm("safe", safe)]
     for arm in arms:
         tpcd = arm.method.tpcd if isinstance(arm.method, GatedTPCD) else arm.method
         if isinstance(tpcd, TPCD):

@@ -61,8 +61,14 @@ class Prompts:
     def question(self, task: TaskName, subject: str) -> str:
         return self.questions[_group(task)].replace("{obj}", subject)
 
-    def wording(self, main: MainPrompt, item: "Item", method: AnyMethod) -> tuple[str, AnyMethod]:
-        """Spells out a method's prompts, so that the constraint comes last. `main` serves the baselines."""
+    def wording(
+        self, main: MainPrompt, item: "Item", method: AnyMethod, safe: str = SAFE
+    ) -> tuple[str, AnyMethod]:
+        """Spells out a method's prompts, so that the constraint comes last.
+
+        A method without prompts of its own, such as VCD, gets the prompt that `main` names, and `safe` is the
+        template of the safe one.
+        """
         group = _group(item.task)
         ending = f"\n\n{self.constraint}" if self.constraint and group == "object" else ""
 
@@ -84,7 +90,7 @@ class Prompts:
                 return given, replace(method, template=spelled(method.template))
             case Plain():
                 return given, method
-        return {"given": given, "safe": spelled(SAFE), "pressure": spelled(PRESSURE)}[main], method
+        return {"given": given, "safe": spelled(safe), "pressure": spelled(PRESSURE)}[main], method
 
 
 def _group(task: TaskName) -> str:
