@@ -9,6 +9,7 @@ from contrafuse.cli import flags
 from contrafuse.datasets.answers import Answer, Answering, Group
 from contrafuse.datasets.requests import PLACEHOLDER, Item, row_seed
 from contrafuse.datasets.running import run_with
+from contrafuse.datasets.store import stored_manifest
 from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.methods import GatedTPCD, Plain
@@ -52,7 +53,7 @@ class Experiment(Generic[AnyCase]):
         if settings.temperature and arms[0].chooses:
             raise InputError("--choose samples nothing, so it takes no --temperature")
         if settings.controls:
-            arms = [*arms, *(control for arm in arms if arm.role == "method" for control in controls(arm))]
+            arms = [*arms, *self._controls(arms)]
         arms = distinct(sorted(arms, key=lambda arm: arm.role == "helper"))
         self._stage(ANSWERS, arms, settings.temperature)
         if settings.controls:
@@ -61,6 +62,14 @@ class Experiment(Generic[AnyCase]):
             first = Run.read(settings.output, self.benchmark, [ANSWERS])
             if matched := list(matched_triggers(arms, first)):
                 self._stage(MATCHED, matched, settings.temperature)
+
+    def _controls(self, arms: Sequence[Arm]) -> list[Arm]:
+        """A run that resumes keeps the controls with which it was begun, even if there are more today."""
+        added = [control for arm in arms if arm.role == "method" for control in controls(arm)]
+        stored = stored_manifest(self.settings.output / ANSWERS)
+        if stored and stored.loaded:
+            return [control for control in added if control.label in stored.settings.get("arms", ())]
+        return added
 
     def _stage(self, name: str, arms: Sequence[Arm], temperature: float) -> None:
         settings = self.settings
@@ -94,10 +103,9 @@ class Experiment(Generic[AnyCase]):
         for case in self._chosen:
             for arm in arms:
                 query, method = self.wording(case, arm.method)
-                # Every arm draws the same numbers for a case, which keeps the comparison paired.
+                # Sampling and a random trigger draw from this seed. All arms share it, so they stay paired.
                 seed = row_seed(self.settings.seed, *case.id)
-                noise = row_seed(self.settings.seed, case.image)
-                method = _reseeded(method, noise_seed=noise, random_seed=row_seed(seed, "trigger"))
+                method = _with_noise_seed(method, row_seed(self.settings.seed, case.image))
                 messages = flags.conversation([case.path], query)
                 fields = {"arm": arm.label, "image": case.image, "question": case.question, "query": query}
                 task = Task(messages, method, seed, ["yes", "no"] if arm.chooses else None)
@@ -122,11 +130,9 @@ class Experiment(Generic[AnyCase]):
         return self.settings.load(max_batch=self.settings.max_batch)
 
 
-def _reseeded(method: Any, **seeds: int) -> Any:
-    """A method's own seed is mixed in, so that it can still be set or swept."""
-    return replace(
-        method, **{key: getattr(method, key) ^ seed for key, seed in seeds.items() if hasattr(method, key)}
-    )
+def _with_noise_seed(method: Any, seed: int) -> Any:
+    """The method's own seed is mixed in, so that it can still be set or swept."""
+    return replace(method, noise_seed=method.noise_seed ^ seed) if hasattr(method, "noise_seed") else method
 
 
 def _margins(task: Task, outcome: Reply | Choice) -> dict[str, Any]:

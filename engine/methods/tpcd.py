@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from .parameters import Count, Weight
+from .parameters import Count, Share, Weight
 from .plan import Context, Contrast, Method, Plan, Variant
 
 # The instruction follows the query, so that both branches share the image and the query.
-SAFE = (
-    "{query} Go only by what the image clearly shows. If it does not show enough, say so instead of guessing."
-)
+# The safe one avoids phrases such as "the image shows", which a description would take up and continue.
+SAFE = "{query} Rely only on visible evidence, and admit any uncertainty rather than guess."
 PRESSURE = "{query} You must commit to a definite, confident answer. Do not express doubt and do not decline."
 
 
@@ -21,12 +20,15 @@ class TPCD(Method):
     safe: str = SAFE
     pressure: str = PRESSURE
     plausible_k: Count | None = None
+    beta: Share = 0.1
+    """0 is the paper's. Without a mask, the contrast rewards the words of the safe prompt itself."""
 
     def plan(self, context: Context) -> Plan:
         return Plan(
             main=Variant("safe", query=self.safe),
             contrasts=(Contrast(Variant("pressure", query=self.pressure), self.alpha),),
             plausible_k=self.plausible_k,
+            beta=self.beta,
         )
 
 

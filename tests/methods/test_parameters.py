@@ -1,6 +1,7 @@
 import json
 from dataclasses import dataclass
 from typing import Annotated
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -25,6 +26,12 @@ class Mirror(cf.Method):
 def test_vcds_schedule(step, signal, sigma):
     noise = cf.VCD(noise_step=step).plan(cf.Context(3)).variants[1].pixels
     assert (noise.signal, noise.sigma) == pytest.approx((signal, sigma), abs=5e-5)
+
+
+def test_the_masks_of_tpcd_and_htdc():
+    methods = cf.TPCD(), cf.TPCD(1, "a", "b", 5, 0), cf.HTDC(), cf.HTDC(beta=0.2)
+    plans = [method.plan(cf.Context(3)) for method in methods]
+    assert [(plan.plausible_k, plan.beta) for plan in plans] == [(None, 0.1), (5, 0), (200, 0), (200, 0.2)]
 
 
 def test_htdcs_layers():
@@ -107,4 +114,4 @@ def test_htdcs_threshold_is_where_the_weight_reaches_its_minimum():
 def test_every_method_describes_itself_in_json():
     for name, kind in METHODS.items():
         assert json.loads(json.dumps(describe(kind())))["name"] == name
-    assert describe(Mirror()) == {"name": f"{__name__}:Mirror", "alpha": 1.0}
+    assert describe(Mirror()) == {"name": f"{__name__}:Mirror", "alpha": 1.0, "code_sha256": ANY}
