@@ -106,4 +106,5 @@ sanitize: $(VENV)/.installed
 	PYTHONPATH=$(CURDIR)/$(CHECKED)/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys tests/ops/test_decoder.py tests/ops/test_step.py tests/ops/test_native.py \
+		tests/ops/test_native_invariance.py tests/ops/test_checksum.py \
 		tests/workers/test_tower.py -k "test_native or test_tower or avx512 or avx2 or portable"

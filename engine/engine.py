@@ -58,7 +58,7 @@ class Engine:
         max_batch: int = 32,
         frozen: bool = False,
     ) -> None:
-        """`frozen` promises that the model will not change, which spares each call a reading of its weights."""
+        """`frozen` promises that the model will not change, so that calls need not read its weights."""
         check("runner", runner, RunnerName)
         check("cache_bytes", cache_bytes, Annotated[int, Range(0)] | None)
         check("max_batch", max_batch, Count)
@@ -169,7 +169,7 @@ class Engine:
         return Handle(core.driver, job, partial(_result, job))
 
     def stream(self, tasks: Iterable[Task], **options: Any) -> Results:
-        """Gives each task's index and result as it finishes. One that fails gives its error, and the rest go on.
+        """Gives each task's index and result as it finishes. A task that fails gives its error instead.
 
         Tasks are taken a few ahead of the model, and each is read whole when it is taken. The options are
         `processor_kwargs`, `chat_template_kwargs`, `logprobs` and the generation options of `generate`.

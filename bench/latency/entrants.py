@@ -36,7 +36,7 @@ def takes_part(entrant: Entrant, case: Case) -> bool:
 
 
 def wrap(workload: Workload, entrant: Entrant) -> Engine:
-    settings: dict[str, Any] = {"backend": entrant.backend, "runner": entrant.runner}
+    settings: dict[str, Any] = {"backend": entrant.backend, "runner": entrant.runner, "frozen": True}
     return Engine(workload.model, workload.processor, max_batch=workload.settings.batch, **settings)
 
 

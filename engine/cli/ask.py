@@ -4,11 +4,12 @@ import json
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from ..errors import InputError
 from . import flags
 from .console import busy, note, printable
 from .groups import AnswerOptions, ModelOptions, with_groups
@@ -32,11 +33,14 @@ def ask(
     trace: Annotated[
         Path | None, Option(help="Plot HTDC's hesitation along the answer to this file.")
     ] = None,
+    logprobs: flags.Logprobs = None,
     temperature: flags.Temperature = 0.0,
     seed: flags.Seed = 0,
     source: ModelOptions,
 ) -> None:
     """Answer a question about an image, and mark the tokens that the method changed."""
+    if logprobs is not None and not as_json:
+        raise InputError("--logprobs needs --json, which prints them")
     with busy("Reading the image"):
         from ..prompts.images import load_images
         from ..prompts.messages import normalize
@@ -56,15 +60,15 @@ def ask(
 
     with ExitStack() as waiting:
         waiting.enter_context(busy("Encoding the image"))
-        printer = Printer(engine.processor.tokenizer, waiting)
-        options = flags.decoding(answer.max_new_tokens, temperature)
+        printer = Printer(waiting)
+        options = flags.decoding(answer.max_new_tokens, temperature, logprobs)
         options |= {} if as_json else {"on_step": printer.show}
         reply = engine.chat(messages, resolved, seed=seed, processor_kwargs=processor_kwargs, **options)
     if as_json:
         about = {"model": source.model, "method": describe(resolved), "backend": engine.backend}
-        print(json.dumps(about | asdict(reply)))
+        print(json.dumps(about | asdict(reply) | {"steps": [step.as_json() for step in reply.steps]}))
     else:
-        printer.finish()
+        print(flush=True)
         _summarise(engine, resolved.name, reply, greedy=not temperature)
     if trace:
         before = reply.token_ids[: picture.most_hesitant(reply)]
@@ -73,41 +77,22 @@ def ask(
 
 
 class Printer:
-    """Prints tokens as they come, but holds back those that end inside a character."""
+    """Prints the answer as it comes, and underlines the text of tokens that the method changed."""
 
-    def __init__(self, tokenizer: Any, waiting: ExitStack) -> None:
-        self._tokenizer, self._waiting = tokenizer, waiting
-        self._shown: list[int] = []
-        self._held: list[Step] = []
-        self._started = False
+    def __init__(self, waiting: ExitStack) -> None:
+        self._waiting = waiting
+        self._started = self._changed = False
 
     def show(self, step: "Step") -> None:
         self._waiting.close()
-        self._held.append(step)
-        if not self._pending().endswith("\ufffd"):
-            self._flush()
-
-    def finish(self) -> None:
-        self._flush()
-        print(flush=True)
-
-    def _pending(self) -> str:
-        # Behind the tokens before them, which decide whether a space comes first.
-        before, whole = (
-            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (self._shown, self._shown + [step.token_id for step in self._held])
-        )
-        return str(whole[len(before) :])
-
-    def _flush(self) -> None:
-        text = printable(self._pending() if self._started else self._pending().lstrip())
+        self._changed |= step.triggered and step.token_id != step.plain_token_id
+        text = printable(step.text if self._started else step.text.lstrip())
         word = text.lstrip()
-        if any(step.triggered and step.token_id != step.plain_token_id for step in self._held):
+        if self._changed and word:
             text = text.removesuffix(word) + typer.style(word, fg="yellow", underline=True)
         typer.echo(text, nl=False)
         self._started |= bool(text)
-        self._shown = [step.token_id for step in self._held] or self._shown
-        self._held = []
+        self._changed &= not step.text
 
 
 def _summarise(engine: "Engine", method: str, reply: "Reply", greedy: bool) -> None:

@@ -36,6 +36,9 @@ System = Annotated[str | None, Option(help="A system message.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer, in tokens.")]
 Temperature = Annotated[float, Option(min=0, help="Above 0, sample instead of decoding greedily.")]
 Seed = Annotated[int, Option(min=0, help="For sampling.")]
+Logprobs = Annotated[
+    int | None, Option(min=0, max=20, help="Give each token's log-probability, and this many alternatives.")
+]
 Images = Annotated[
     Path | None, Option(help="Where relative image paths start. Default: the folder of REQUESTS.")
 ]
@@ -60,10 +63,14 @@ def keywords(pairs: Sequence[str] | None) -> dict[str, Any]:
     return {key.strip(): literal(value) for key, value in (pair.split("=", 1) for pair in pairs or ())}
 
 
-def decoding(max_new_tokens: int, temperature: float) -> dict[str, Any]:
+def decoding(max_new_tokens: int, temperature: float, logprobs: int | None = None) -> dict[str, Any]:
     """Generation options. A command is greedy unless told otherwise, whatever the model's own config says."""
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    return {"max_new_tokens": max_new_tokens, **sampling}
+    return {
+        "max_new_tokens": max_new_tokens,
+        **sampling,
+        **({} if logprobs is None else {"logprobs": logprobs}),
+    }
 
 
 def conversation(images: Sequence[object], prompt: str, system: str | None = None) -> list[dict[str, Any]]:
@@ -72,11 +79,11 @@ def conversation(images: Sequence[object], prompt: str, system: str | None = Non
 
 
 def load_engine(model: str, **settings: Any) -> "Engine":
-    """`settings` are those of `Engine.from_pretrained`."""
+    """`settings` are those of `Engine.from_pretrained`. Nobody can change a command's model."""
     with busy(f"Loading {model}"):
         from transformers.utils import logging
 
         from ..engine import Engine
 
         logging.disable_progress_bar()
-        return Engine.from_pretrained(model, **settings)
+        return Engine.from_pretrained(model, frozen=True, **settings)

@@ -29,6 +29,7 @@ def run(
     retry_errors: Annotated[
         bool, Option("--retry-errors", help="Answer the rows that failed again.")
     ] = False,
+    logprobs: flags.Logprobs = None,
     temperature: flags.Temperature = 0.0,
     seed: flags.Seed = 0,
     source: ModelOptions,
@@ -55,7 +56,7 @@ def run(
         default = with_defaults(flags.parse_method(answer.method), running.defaults_version(output))
         resolved = configured(default, answer.settings or ())
     reading = rows.reader(requests, resolved, answer.system, seed)
-    options = flags.decoding(answer.max_new_tokens, temperature)
+    options = flags.decoding(answer.max_new_tokens, temperature, logprobs)
     options["processor_kwargs"] = flags.keywords(source.processor)
     stored = {
         "model": source.model,

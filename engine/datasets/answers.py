@@ -13,6 +13,8 @@ from .weights import identify
 Group = Sequence[tuple[int, Task]]
 """Tasks about the same images, each with its row's index."""
 
+_LOGPROBS = ("text", "logprob", "top_logprobs", "branch_logprobs")
+
 
 class Answer(NamedTuple):
     row: int
@@ -68,6 +70,9 @@ def result_of(outcome: Reply | Choice | Exception) -> dict[str, Any]:
         result |= {"steps": 1, "triggered_steps": int(outcome.triggered)}
     else:
         result = _picked(outcome, "text", "finish_reason", "token_ids")
+        if outcome.steps[0].logprob is not None:
+            steps = (step.as_json() for step in outcome.steps)
+            result["logprobs"] = [{name: step[name] for name in _LOGPROBS} for step in steps]
         result |= {"gate": asdict(outcome.gate)} if outcome.gate else {}
         result |= {"steps": len(outcome.steps), "triggered_steps": sum(s.triggered for s in outcome.steps)}
     return result | _picked(

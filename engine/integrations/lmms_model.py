@@ -61,7 +61,7 @@ class Contrafuse(lmms):  # type: ignore[misc]
         self._system, self._seed = system_prompt and self._resolve_system_prompt(system_prompt), seed
         if device in (None, "cuda") and torch.cuda.is_available():  # under a launcher, a GPU for each process
             device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-        self.engine = Engine.from_pretrained(str(pretrained), device=device, **loading)
+        self.engine = Engine.from_pretrained(str(pretrained), device=device, frozen=True, **loading)
         self.device = self.engine.model.device
 
     def generate_until(self, requests: Sequence[Instance]) -> list[GenerationResult]:

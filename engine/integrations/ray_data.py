@@ -111,7 +111,7 @@ class _Actor:
         """A fault in the settings travels as a value, so that the user gets its one line and no retries."""
         try:
             if self._answering is None:
-                engine = Engine.from_pretrained(self._model, **self._loading)
+                engine = Engine.from_pretrained(self._model, frozen=True, **self._loading)
                 self._answering = Answering(engine, self._options, self._loading.get("revision"))
             return list(self._answering(shard))
         except InputError as error:

@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"\s*[+-]?\.?\d[\d,.]*\s*")
 
 
 def token_forms(candidates: Candidates, encode: Callable[[str], Form]) -> dict[str, list[Form]]:
-    """Returns each candidate's distinct token sequences: only the single tokens, if every candidate has one."""
+    """Returns each candidate's token sequences: only the single tokens, if every candidate has one."""
     listed = isinstance(candidates, list | tuple | Mapping)
     if not listed or not all(isinstance(name, str) and name.strip() for name in candidates):
         raise InputError(f"candidates must be a list of non-empty texts, not {candidates!r}")

@@ -150,7 +150,7 @@ class Scoring(Job):
         """Measures the trigger at the main prompt's last token, and queues the probes if it fires."""
         trigger, logits = self._trigger, output.logits
         if isinstance(trigger, Hesitation):
-            # The step takes the largest logits for keywords, so it is shown logits in which just ours are large.
+            # The step takes the largest logits for keywords, so it gets logits in which only ours are large.
             largest = logits[row].argsort(descending=True, stable=True)[: trigger.keyword_k].tolist()
             keywords = sorted({*largest, *self._next_tokens[()]})
             logits = torch.zeros_like(logits[0]).index_fill_(

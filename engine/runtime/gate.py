@@ -17,7 +17,7 @@ from .reply import Reply
 
 
 class GatedGeneration(Job):
-    """Decodes the gate's streams together, and drops each once it cannot matter. Nothing shows until it chooses."""
+    """Decodes the gate's streams together, and drops each once it cannot matter."""
 
     def __init__(
         self,

@@ -32,7 +32,7 @@ class Question(NamedTuple):
 
 
 class Generation(Job):
-    """Requests that advance in step, since a caller's processors, criteria or streamer see them as one tensor.
+    """Requests that advance in step, since a caller's processors, criteria or streamer see them together.
 
     Most hold one request. `ids` and `mask` are the caller's prompts, on the model's device.
     """

@@ -66,7 +66,7 @@ class Job(ABC):
         self.on_step: Callable[[Step], object] | None = None
         self.on_done: Callable[[], object] | None = None
         self.notifications: deque[Callable[[], object]] = deque()
-        """Calls of a streamer or of `on_step`, which its own caller makes, so that they hold up nobody else."""
+        """Calls of a streamer or of `on_step`, which its caller makes, so as to hold up nobody else."""
         self.notifies_at_once = False
 
     @property

@@ -22,7 +22,7 @@ class PagedCache:
         return self.pool.capacity
 
     def fits(self, jobs: Iterable[Job]) -> bool:
-        """Counts the tokens that the jobs have now, lazy branches included, and not those that they may get."""
+        """Counts the tokens that the jobs have now, in lazy branches too, and no future ones."""
         return sum(_slots_needed(job.branches) for job in jobs) <= self.pool.budget
 
     def start(self, branch: Branch, siblings: Sequence[Branch]) -> Branch | None:

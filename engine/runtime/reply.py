@@ -1,11 +1,13 @@
 """What a request returns."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from ..methods.gated import Verdict
 
 FinishReason = Literal["stop", "length"]
+
+_LEAST_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,18 @@ class Step:
     """The same for the main branch's k likeliest tokens, likeliest first."""
     branch_logprobs: dict[str, float] | None = field(default=None, hash=False)
     """The token's log p under each branch that ran on this step, by name."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the fields, with log-probabilities only if it has them. For JSON, −inf becomes −9999."""
+        fields = asdict(self)
+        logprob, top, branches = (fields.pop(name) for name in ("logprob", "top_logprobs", "branch_logprobs"))
+        if logprob is None:
+            return fields
+        return fields | {
+            "logprob": max(logprob, _LEAST_LOGPROB),
+            "top_logprobs": {str(token): max(value, _LEAST_LOGPROB) for token, value in top.items()},
+            "branch_logprobs": {name: max(value, _LEAST_LOGPROB) for name, value in branches.items()},
+        }
 
 
 @dataclass(frozen=True)

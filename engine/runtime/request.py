@@ -75,7 +75,7 @@ class Request:
         self.main.layers = self.trigger.layers if isinstance(self.trigger, Hesitation) else ()
 
     def due(self, packs: bool) -> list[Branch]:
-        """Contrast branches join the main one if every step needs them, or if they have started and cost little."""
+        """Contrast branches join the main one if every step needs them, or once they cost little."""
         plan = self.plan
         if self.awaits_probes:
             self._riding = packs and plan.trigger is None

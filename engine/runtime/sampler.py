@@ -23,7 +23,7 @@ _CONTESTED = Decision._fields.index("contested")
 
 
 class Sampler:
-    """The fused step applies the rule and picks greedily. With processors or sampling, torch picks after it."""
+    """The fused step applies the rule and picks greedily. For processors or sampling, torch picks again."""
 
     def __init__(self, backend: Backend, device: torch.device, vocabulary: int) -> None:
         self._stages = StepStages(backend, device, vocabulary)
@@ -107,7 +107,7 @@ def _gather(request: Request, stateful: bool, place: int, stage: StepStage, outp
 
 
 def _pick(generation: "Generation") -> Tensor:
-    """Returns each row's token and plain token, as [rows, 2] on the device. Finished rows have zero logits."""
+    """Returns each row's token and plain token, as [rows, 2] on the device. Finished rows get zeros."""
     requests, params = generation.requests, generation.params
     mains = [request.scores.logits.get(request.main) for request in requests]
     like = next(main for main in mains if main is not None)

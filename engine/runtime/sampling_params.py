@@ -52,7 +52,7 @@ class SamplingParams:
     def of(
         cls, options: GenerationOptions, ids: Tensor, mask: Tensor, seeds: Sequence[int | None], shared: bool
     ) -> Self:
-        """Builds them for rows with these prompts. `shared` says that other generations have the same options."""
+        """Builds them for rows with these prompts. `shared` says that others use the same options."""
         config, length, model = copy.copy(options.config), ids.shape[1], options.model
         own = [_private(p, options) if shared else p for p in options.callbacks.get("logits_processor", ())]
 
@@ -110,6 +110,6 @@ def _private(processor: Processor, options: GenerationOptions) -> Processor:
         return copy.deepcopy(processor, {id(heavy): heavy for heavy in (options.model, options.tokenizer)})
     except Exception as error:
         raise InputError(
-            f"logits_processor: a {type(processor).__name__} may keep state and cannot be copied, so it can serve "
-            "only one answer; give each request its own in Task(options=...), under a method without a gate"
+            f"logits_processor: a {type(processor).__name__} may keep state and cannot be copied, so it "
+            "can serve only one answer; give each request its own in Task(options=...), and use no gate"
         ) from error

@@ -214,7 +214,7 @@ class Scheduler:
             batch.spans += spans
             if spans[-1].rows:
                 branch.row, row = row, row + branch.rows
-                branch.prefilling, branch.features = False, None
+                branch.prefilling = False
             if not self.worker.capabilities.packs or id(branch.usage) not in counted:
                 branch.usage.forward_passes += len(spans)
                 counted.add(id(branch.usage))
@@ -222,7 +222,7 @@ class Scheduler:
         return batch
 
     def _recover(self, jobs: list[Job], error: Exception) -> None:
-        """After a failed pass the KV may be half written. A job that was not alone in it tries again alone."""
+        """After a failed pass the KV may be half written. Jobs that shared it try again, each alone."""
         if len(jobs) == 1:
             jobs[0].fail(error)
         for job in jobs:

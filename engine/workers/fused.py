@@ -136,11 +136,8 @@ def _pack(spans: Sequence[Span]) -> Packed:
     packed = Packed()
     for span in spans:
         offset, end = len(packed.tokens) - span.start, span.start + len(span.tokens)
-        if span.features:
-            first, last = (
-                bisect_left(span.image_positions, span.start),
-                bisect_left(span.image_positions, end),
-            )
+        first, last = bisect_left(span.image_positions, span.start), bisect_left(span.image_positions, end)
+        if span.features and first < last:
             packed.image_positions += [offset + at for at in span.image_positions[first:last]]
             packed.features.append(span.features.value[:, first:last])
         packed.tokens += span.tokens

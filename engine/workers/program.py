@@ -12,8 +12,8 @@ from ..ops.contract import Attention, Backend, Launch, Packing, Span
 from ..rules import Lens
 from .decoder import Decoder
 from .forward_batch import Output
-from .worker import Stage
 from .kv_storage import KVStorage
+from .worker import Stage
 
 
 @dataclass

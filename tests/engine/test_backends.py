@@ -116,7 +116,7 @@ def test_decoding_replays_a_few_graphs_and_reads_once_a_pass(engine_for, monkeyp
         engine_for("llava", backend="triton"),
         cf.HTDC(trigger="random", random_rate=0.4, random_seed=1),
     )
-    trace = expected(engine, MESSAGES, method, 9)
+    trace = expected(engine, MESSAGES, method, 9, seed=0)
 
     def counting(read):
         return lambda tensor, *args: reads.append(tensor.shape) or read(tensor, *args)
@@ -128,7 +128,7 @@ def test_decoding_replays_a_few_graphs_and_reads_once_a_pass(engine_for, monkeyp
                 for n in ("tolist", "item")
             ]
 
-    reply = engine.chat(MESSAGES, method, max_new_tokens=9, on_step=watch)
+    reply = engine.chat(MESSAGES, method, max_new_tokens=9, seed=0, on_step=watch)
     monkeypatch.undo()
     assert_agrees(reply, trace)
     assert reply.steps[0].triggered  # so every branch had started before the count began

@@ -6,7 +6,6 @@ import zoo
 from agreement import assert_agrees, assert_nothing_held, changed, expected, generated, tokenized
 
 import contrafuse as cf
-from contrafuse.workers.families import FAMILIES as FUSED
 
 TOKENS = 20
 ONE = zoo.conversation("What is in the picture?", zoo.picture(0))
@@ -21,9 +20,15 @@ def method_for(name, family):
     return {"tpcd": cf.TPCD(), "htdc": strong, "vcd": cf.VCD(), "icd": cf.ICD()}[name]
 
 
-@families
-def test_the_runner_is_the_documented_one(engine_for, family):
-    assert engine_for(family).runner == ("fused" if family in FUSED else "transformers")
+RUNNERS = {
+    "fused": "idefics3 smolvlm llava llava_next llava_onevision qwen2_vl qwen2_5_vl qwen3_vl internvl",
+    "transformers": "mllama glm4v glm4v_moe gemma3 qwen3_5",
+}
+
+
+def test_each_family_has_the_documented_runner(engine_for):
+    documented = {family: runner for runner, names in RUNNERS.items() for family in names.split()}
+    assert {family: engine_for(family).runner for family in zoo.FAMILIES} == documented
 
 
 @families
@@ -78,9 +83,9 @@ def test_a_batch_of_mixed_methods_equals_its_singles(engine_for, family):
     engine = engine_for(family)
     methods = [cf.Plain(), *(method_for(name, family) for name in ("tpcd", "htdc", "vcd", "icd")), *MORE]
     conversations = [[ONE, TWO][at % 2] for at in range(len(methods))]
-    replies = engine.chat(conversations, methods, max_new_tokens=12)
+    replies = engine.chat(conversations, methods, max_new_tokens=12, seed=4)
     for reply, messages, method in zip(replies, conversations, methods, strict=True):
-        assert_agrees(reply, expected(engine, messages, method, 12))
+        assert_agrees(reply, expected(engine, messages, method, 12, seed=4))
     assert_nothing_held(engine)
 
 

@@ -1,4 +1,4 @@
-"""The gate above the loop. Its rules are replaced here, since a random model speaks no English."""
+"""The gate as a job. Its rules are replaced here, since a random model speaks no English."""
 
 import pytest
 import zoo
@@ -14,11 +14,14 @@ MESSAGES = zoo.conversation("What is in the picture?", zoo.picture(0))
 def test_the_reply_is_the_chosen_streams(engine_for, family, fires):
     engine = engine_for(family)
     judged = engine_for(family).chat(MESSAGES, max_new_tokens=10).text
-    gate = cf.GatedTPCD(commitment=lambda answer, task: "x" if fires and answer == judged else None)
+    tpcd = cf.TPCD(beta=0)
+    gate = cf.GatedTPCD(
+        tpcd=tpcd, commitment=lambda answer, task: "x" if fires and answer == judged else None
+    )
     shown = []
     reply = engine.chat(MESSAGES, gate, max_new_tokens=10, on_step=shown.append)
     assert reply.gate.fired == fires and reply.gate.answers["judged"] == judged
-    assert reply.token_ids == expected(engine, MESSAGES, cf.TPCD() if fires else cf.Plain(), 10).token_ids
+    assert reply.token_ids == expected(engine, MESSAGES, tpcd if fires else cf.Plain(), 10).token_ids
     assert shown == reply.steps
     prompts = [branch.inputs["input_ids"][0].tolist() for branch in engine.branches(MESSAGES, gate).values()]
     common = next(at for at, tokens in enumerate(zip(*prompts, strict=False)) if len(set(tokens)) > 1)
@@ -32,7 +35,10 @@ def test_streams_are_dropped_once_they_cannot_matter(engine_for):
     engine = engine_for()
     stop = engine.chat(MESSAGES, max_new_tokens=2).token_ids[-1]
     reply = engine.chat(
-        MESSAGES, cf.GatedTPCD(commitment=lambda answer, task: None), max_new_tokens=50, eos_token_id=stop
+        MESSAGES,
+        cf.GatedTPCD(tpcd=cf.TPCD(beta=0), commitment=lambda answer, task: None),
+        max_new_tokens=50,
+        eos_token_id=stop,
     )
     assert (list(reply.gate.answers), reply.stats.forward_passes) == (["judged"], 2)
     assert reply.gate.reason == "the judged answer does not commit"

@@ -4,40 +4,59 @@ import random
 
 import pytest
 
-from contrafuse.workers.pool import SlotPool
+from contrafuse.runtime.pool import SlotPool
+
+
+def claim(pool, keys, more=0):
+    slots = pool.match(keys[:-1])
+    known = len(slots)
+    pool.retain(slots)
+    slots += pool.allocate(len(keys) + more - known)
+    pool.index(keys, slots, known, len(keys))
+    return slots, known
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_no_leak_no_shared_write_and_no_false_match(seed):
-    rng, pool = random.Random(seed), SlotPool()
-    pool.grow(24)
+    rng, pool = random.Random(seed), SlotPool(24)
     contents, live, reused = {}, [], 0
     for _ in range(400):
         keys = [rng.choice([1, 1, 2, b"clean", b"noised"]) for _ in range(rng.randint(1, 7))]
-        room = rng.randint(0, 3)
-        if pool.held + len(keys) + room <= pool.capacity and rng.random() < 0.6:
-            slots, known = pool.claim(keys, room)
-            assert known < len(keys) and len(set(slots)) == len(slots) == len(keys) + room
+        more = rng.randint(0, 3)
+        if pool.in_use + len(keys) + more <= pool.budget and rng.random() < 0.6:
+            slots, known = claim(pool, keys, more)
+            assert known < len(keys) and len(set(slots)) == len(slots) == len(keys) + more
             assert [contents[slot] for slot in slots[:known]] == [keys[: at + 1] for at in range(known)]
             assert not set(slots[known:]) & {0, *(slot for held in live for slot in held)}
-            contents |= {slot: [*keys, *[None] * room][: at + 1] for at, slot in enumerate(slots)}
+            contents |= {slot: [*keys, *[None] * more][: at + 1] for at, slot in enumerate(slots)}
             live.append(slots)
             reused += known
         elif live:
             pool.release(live.pop(rng.randrange(len(live))))
-        if rng.random() < 0.02:
-            pool.clear() if rng.random() < 0.5 else pool.grow(pool.capacity + 3)
-        assert pool.held == len({slot for held in live for slot in held})
+        assert pool.in_use == len({slot for held in live for slot in held})
     for slots in live:
         pool.release(slots)
-    pool.clear()
-    assert (pool.held, pool.idle, pool.match([1, 1])) == (0, 0, [])
-    assert reused
+    assert (pool.in_use, pool.capacity) == (0, 24) and reused
 
 
 def test_the_least_recently_used_prefix_goes_first():
-    pool = SlotPool()
-    pool.grow(6)
+    pool = SlotPool(6)
     for keys in ("abc", "xyz", "abc", "12"):
-        pool.release(pool.claim(keys, 0)[0])
+        pool.release(claim(pool, keys)[0])
     assert [len(pool.match(keys)) for keys in ("abc?", "xyz?", "12?")] == [3, 1, 2]
+
+
+def test_the_budget_is_passed_only_when_nothing_is_idle():
+    pool = SlotPool(6)
+    pool.release(claim(pool, "abcd")[0])
+    assert len(set(pool.allocate(9))) == 9 and pool.idle == 0
+
+
+def test_a_second_copy_of_a_prefix_is_not_indexed():
+    pool = SlotPool(9)
+    first, second = pool.allocate(3), pool.allocate(4)
+    pool.index("abc", first, 0, 3)
+    pool.index("abcd", second, 0, 2)
+    pool.index("abcd", second, 2, 4)
+    pool.release(second)
+    assert (pool.match("abcd"), pool.idle) == (first, 0)

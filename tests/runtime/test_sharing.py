@@ -18,15 +18,15 @@ both_runners = pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "mllam
 
 @pytest.fixture
 def tower_runs(monkeypatch):
-    """Counts at the patch convolution, which every tower has and no copy of it escapes."""
-    runs = []
+    """Counts whole images at the patch convolution, which every tower has and no copy of it escapes."""
+    seen = []
 
     def counting(conv):
-        return lambda *args, **kwargs: runs.append(1) or conv(*args, **kwargs)
+        return lambda pixels, *args, **kwargs: seen.append(pixels.numel()) or conv(pixels, *args, **kwargs)
 
     for name in ("conv2d", "conv3d"):
         monkeypatch.setattr(torch.nn.functional, name, counting(getattr(torch.nn.functional, name)))
-    return runs
+    return lambda engine: sum(seen) / tokenized(engine.processor, MESSAGES)["pixel_values"].numel()
 
 
 def lengths(engine, method):
@@ -41,8 +41,8 @@ def lengths(engine, method):
 def test_tpcd_encodes_the_image_and_computes_the_prefix_once(engine_for, tower_runs, family):
     engine = engine_for(family)
     (safe, pressure), common = lengths(engine, "tpcd")
-    stats = engine.chat(MESSAGES, "tpcd", max_new_tokens=10).stats
-    assert stats.vision_passes == len(tower_runs) == 1
+    stats = engine.chat(MESSAGES, cf.TPCD(beta=0), max_new_tokens=10).stats
+    assert stats.vision_passes == tower_runs(engine) == 1
     assert (stats.prefill_tokens, stats.reused_tokens) == (safe + pressure - common, common)
     if engine.runner == "fused":
         assert stats.forward_passes == 10
@@ -53,16 +53,17 @@ def test_tpcd_encodes_the_image_and_computes_the_prefix_once(engine_for, tower_r
 def test_htdc_without_a_trigger_is_plain_decoding(engine_for, tower_runs, family):
     engine = engine_for(family)
     reply = engine.chat(MESSAGES, cf.HTDC(trigger_center=9), max_new_tokens=10)
-    assert (reply.stats.vision_passes, len(tower_runs), reply.stats.trigger_rate) == (1, 1, 0)
+    assert (reply.stats.vision_passes, tower_runs(engine), reply.stats.trigger_rate) == (1, 1, 0)
     assert reply.stats.prefill_tokens == lengths(engine, "htdc")[0][0]
     assert reply.token_ids == engine.chat(MESSAGES, max_new_tokens=10).token_ids
 
 
 def test_both_probes_catch_up_in_one_pass(engine_for, tower_runs):
-    reply = engine_for().chat(MESSAGES, zoo.htdc_for("idefics3"), max_new_tokens=20)
+    engine = engine_for()
+    reply = engine.chat(MESSAGES, zoo.htdc_for("idefics3"), max_new_tokens=20)
     assert 0 < reply.stats.trigger_rate < 1
     assert reply.stats.forward_passes == 20 + sum(step.triggered for step in reply.steps)
-    assert reply.stats.vision_passes == len(tower_runs) == 2
+    assert reply.stats.vision_passes == tower_runs(engine) == 2
 
 
 @both_runners
@@ -81,7 +82,7 @@ def test_later_questions_reuse_the_image_until_the_cache_is_cleared(engine_for, 
     again = engine.chat(
         zoo.conversation("Is it red?", PICTURE.copy()), cf.VCD(beta=0), max_new_tokens=2
     ).stats
-    assert (first.vision_passes, again.vision_passes, len(tower_runs)) == (2, 0, 2)
+    assert (first.vision_passes, again.vision_passes, tower_runs(engine)) == (2, 0, 2)
     assert again.reused_tokens > first.prefill_tokens / 2
     engine.clear_cache()
     assert (
@@ -138,8 +139,8 @@ def test_the_cache_stays_within_its_budget(engine_for):
 
 def test_a_request_beyond_the_budget_runs_and_gives_the_memory_back(engine_for):
     engine = engine_for(cache_bytes=1_000_000)
-    first = engine.chat(MESSAGES, "htdc", max_new_tokens=1).token_ids
-    assert engine.chat(MESSAGES, "htdc", max_new_tokens=1900, eos_token_id=first).token_ids == first
+    long = zoo.conversation("the " * 1100, PICTURE)
+    assert_agrees(engine.chat(long, "vcd", max_new_tokens=3), expected(engine, long, cf.VCD(), 3))
     assert engine._core.scheduler.worker._storage.slots == 0
 
 
@@ -161,7 +162,7 @@ def test_a_prefix_at_other_positions_is_not_reused(engine_for, device):
 def test_a_model_that_may_not_be_causal_is_fed_as_generate_feeds_it(engine_for, monkeypatch):
     monkeypatch.setattr(fallback, "_CAUSAL", ())
     engine, method = engine_for("gemma3"), cf.HTDC(trigger="random", random_rate=0.3)
-    reply = engine.chat(MESSAGES, method, max_new_tokens=12)
-    assert_agrees(reply, expected(engine, MESSAGES, method, 12))
+    reply = engine.chat(MESSAGES, method, max_new_tokens=12, seed=0)
+    assert_agrees(reply, expected(engine, MESSAGES, method, 12, seed=0))
     last = max(at for at, step in enumerate(reply.steps, 1) if step.triggered)
     assert (reply.stats.reused_tokens, reply.stats.forward_passes) == (0, 12 + 2 * last)
