@@ -43,7 +43,7 @@ def keys_on(device: torch.device) -> Tensor:
 def _bytes(region: Region) -> Tensor:
     storage, address, size = region
     empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
-    return empty.set_(storage, address - storage.data_ptr(), (size,)) if size else empty
+    return empty.set_(storage, address - storage.data_ptr(), (size,), (1,)) if size else empty
 
 
 def _totals(piece: Tensor, keys: Tensor) -> Tensor:

@@ -66,6 +66,7 @@ class _Fingerprint:
         self.marks: list[object] = [global_forward_hooks()]
         self._opaque: list[object] = []  # marked by their ids, which no other object can take meanwhile
         self._seen: dict[int, int] = {}
+        self._classes = set(nn.Module.__mro__)  # left out, since torch.compile patches them
         # Tied weights have the same address and size, so they are read once.
         self._regions: dict[torch.device, dict[tuple[int, int], Region]] = defaultdict(dict)
         self._add(model)
@@ -75,23 +76,25 @@ class _Fingerprint:
         self._regions.clear()
 
     def _add(self, value: Any) -> None:
-        if type(value) in _SCALARS:
+        kind = type(value)  # `isinstance` would run a config's slow `__getattribute__`
+        if kind in _SCALARS:
             self.marks.append(value)
-        elif isinstance(value, Tensor):
+        elif issubclass(kind, Tensor):
             self._add_tensor(value)
-        elif isinstance(value, tuple):
+        elif issubclass(kind, tuple):
             self._add_items(value)
         elif self._is_repeat(value):
             pass
-        elif isinstance(value, nn.Module):
+        elif issubclass(kind, nn.Module):
             self._add_module(value)
-        elif isinstance(value, list | set | frozenset):
+        elif issubclass(kind, list | set | frozenset):
             self._add_items(value)
-        elif isinstance(value, dict):
-            self._add_items(value.items())
-        elif isinstance(value, _SETTINGS) or (is_dataclass(type(value)) and hasattr(value, "__dict__")):
+        elif issubclass(kind, dict):
+            self._add_items(value.keys())
+            self._add_items(value.values())
+        elif issubclass(kind, _SETTINGS) or (is_dataclass(kind) and hasattr(value, "__dict__")):
             self._add_named(vars(value))
-        elif isinstance(value, np.ndarray):
+        elif issubclass(kind, np.ndarray):
             self.marks += (value.shape, value.dtype.str, value.tobytes())
         else:
             self._add_opaque([value])
@@ -106,8 +109,11 @@ class _Fingerprint:
 
     def _add_items(self, items: Collection[object]) -> None:
         self.marks.append(len(items))
-        for item in items:
-            self._add(item)
+        if _SCALARS.issuperset(map(type, items)):  # a config can hold a whole vocabulary
+            self.marks += items
+        else:
+            for item in items:
+                self._add(item)
 
     def _add_named(self, values: Mapping[str, object], skipped: Collection[str] = ()) -> None:
         marks = self.marks
@@ -126,10 +132,10 @@ class _Fingerprint:
         self.marks += map(id, held)
 
     def _add_module(self, module: nn.Module) -> None:
-        state = vars(module)
-        self.marks.append(id(module))
-        if not self._is_repeat(type(module)):
-            self._add_class(type(module))
+        state, kind = vars(module), type(module)
+        self.marks += (id(module), id(kind))
+        if kind not in self._classes:
+            self._add_class(kind)
         if state["_forward_hooks"] or state["_forward_pre_hooks"]:
             self.marks += forward_hooks(module)
         skipped = _SKIPPED | _dynamic_rope_state(state["rope_type"]) if "rope_type" in state else _SKIPPED
@@ -144,7 +150,8 @@ class _Fingerprint:
     def _add_class(self, kind: type) -> None:
         """Marks its methods, `forward` among them."""
         for base in kind.__mro__:
-            if base not in nn.Module.__mro__:
+            if base not in self._classes:
+                self._classes.add(base)
                 self._add_opaque([base, *filter(callable, vars(base).values())])
 
     def _add_tensor(self, tensor: Tensor) -> None:
@@ -152,7 +159,7 @@ class _Fingerprint:
         if region:
             device = region.storage.device
             self._regions[device][region[1:]] = region
-            self.marks += (device, region.address, tensor.dtype, tensor.shape, tensor.stride())
+            self.marks += (device, region.address, tensor.dtype, *tensor.shape, *tensor.stride())
         elif hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as torchao's quantised weights
             self._add_items([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
         else:
