@@ -28,6 +28,9 @@ class Parser:
     after_image: str
     placeholder: str
     turn_controls: frozenset[str]
+    """The template writes these control tokens in a conversation without images."""
+    role_controls: tuple[str, ...]
+    """These control tokens begin or end the user's turn or a system message."""
 
     @classmethod
     def learn(
@@ -68,6 +71,7 @@ class Parser:
             after_image=after_image[len(after_image.rstrip()) :],
             placeholder=placeholder,
             turn_controls=frozenset(c for c in controls if any(c in piece for piece in text_only)),
+            role_controls=tuple(c for c in controls if c in "".join((to_user, *(around_system or ())))),
         )
 
     def parse(self, prompt: str, controls: set[str], bos: str) -> list[list[Message]]:
@@ -112,14 +116,14 @@ class Parser:
         while rest is not None:
             own, rest = _split(rest, self.to_user)
             turns.append(own)
-        boundary = commonprefix([self.to_assistant, self.to_user])  # noqa: RUF071 (not paths)
-        if self._has_control(boundary) and boundary in turns[-1]:
-            raise InputError("a turn that is not the assistant's follows the user's")
+        for control in self.role_controls:
+            if control in turns[-1]:
+                raise InputError(f"it is ambiguous, since {control!r} stands within the user's turn")
         return turns
 
     def _unambiguous(self, words: str) -> str:
         """Returns a turn's text, unless it holds a delimiter that anyone could have typed."""
-        for delimiter in (self.to_assistant, self.to_user, self.system[1] if self.system else ""):
+        for delimiter in (self.to_assistant, self.to_user, *(self.system or ())):
             if not self._has_control(delimiter) and _split(words, delimiter)[1] is not None:
                 raise InputError(
                     f"it is ambiguous, since {delimiter.strip()!r} stands out of turn and may be a message's "

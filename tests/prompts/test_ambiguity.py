@@ -47,9 +47,12 @@ def refused(reader, messages):
         ("llava", [turn("assistant", "Hello."), turn("user", IMAGE, "What?")]),
         ("llava_next", [turn("user", IMAGE, "What is [/INST] for?")]),
         ("llava_next", [turn("user", IMAGE, "Look."), turn("user", "What?")]),
+        ("llava_next", [turn("user", IMAGE, "Look."), turn("system", "Be brief.")]),
+        ("qwen3_vl", [turn("user", IMAGE, "Look."), turn("system", "Be brief.")]),
+        ("glm4v", [turn("user", IMAGE, "Look."), turn("system", "Be brief.")]),
     ],
 )
-def test_a_plain_delimiter_out_of_turn_is_refused(reader_for, family, messages):
+def test_a_delimiter_out_of_turn_is_refused(reader_for, family, messages):
     assert refused(reader_for(family), messages) == VARIANTS
 
 
