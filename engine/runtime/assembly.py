@@ -7,12 +7,12 @@ from typing import Any, Literal, Self
 import torch
 
 from ..ops.select import BackendName, select
+from ..workers.alterations import alteration
 from ..workers.families import fused_decoder
 from ..workers.fused import FusedRunner
 from ..workers.generic import TransformersRunner
 from ..workers.runner import Runner
 from ..workers.shell import Shell, home
-from ..workers.survey import alteration
 from .limits import Limits
 from .loop import Loop
 from .scoring import Scorer

@@ -1,14 +1,16 @@
 """Which models the fused decoder computes exactly. Everything else goes to the transformers runner."""
 
+import logging
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
+from .alterations import alteration
 from .decoder import Decoder
-from .survey import alteration
 
 
 class Family(NamedTuple):
@@ -52,12 +54,26 @@ _KNOWN_FIELDS = frozenset(
     rope_parameters sliding_window tie_word_embeddings use_cache use_sliding_window vocab_size""".split()  # noqa: SIM905
 )
 
+_announced: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+
 
 def fused_decoder(model: Any) -> Decoder | str:
-    """The model's decoder, or why it cannot be fused."""
+    """The model's decoder, or why it cannot be fused. A fused family's model logs each reason once."""
     family = FAMILIES.get(model.config.model_type)
     if family is None:
         return f"{model.config.model_type} is not a family of the fused decoder"
+    decoder = _decoder(model, family)
+    if isinstance(decoder, str) and decoder not in _announced.setdefault(model, set()):
+        _announced[model].add(decoder)
+        logging.getLogger("contrafuse").warning(
+            "this %s model runs on the slower transformers runner, because %s",
+            model.config.model_type,
+            decoder,
+        )
+    return decoder
+
+
+def _decoder(model: Any, family: Family) -> Decoder | str:
     text = model.get_decoder()
     if reason := alteration(model) or _unknown_setting(text) or _unknown_module(model, text):
         return reason
