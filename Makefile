@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo gpu-check test test-install test-integrations test-oldest lint typecheck
+.PHONY: demo gpu-check test test-install test-integrations test-oldest test-targets lint typecheck
 
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
@@ -17,6 +17,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(BIN)/pytest
+
+test-targets: $(VENV)/.installed
+	$(BIN)/pytest tests/triton_kernels/every_target.py
 
 # Ray and lmms-eval bring a hundred packages, so they go in a second environment that sees the first one's.
 EXTRAS ?= $(VENV)-integrations

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -36,7 +35,8 @@ def _supported(q: Tensor) -> bool:
 
 @cache
 def _package() -> Callable[..., Tensor] | None:
-    if find_spec("flash_attn") is None:
+    try:
+        # FlashAttention 4 alone installs a `flash_attn` namespace without this function.
+        return getattr(import_module("flash_attn"), "flash_attn_func", None)
+    except Exception:  # A build for another torch or CUDA fails in many ways, and all mean "absent".
         return None
-    # FlashAttention 4 alone installs a `flash_attn` namespace without this function.
-    return getattr(import_module("flash_attn"), "flash_attn_func", None)

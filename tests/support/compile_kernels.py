@@ -6,8 +6,8 @@
     for kernel in compiled(scenario):
         assert kernel.spilled == 0
 
-The function runs once for each architecture, in a child process without the interpreter. Triton's own
-launcher specialises the arguments there, so alignment hints and constants are those of a real launch.
+The function runs once for each architecture, in a child process whose Triton driver describes that GPU.
+Triton's own launcher specialises the arguments, so alignment hints and constants are those of a real launch.
 """
 
 import inspect
@@ -19,12 +19,16 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+"""The most that each architecture which we support gives one program."""
 ARCHITECTURES = (80, 90)
+"""Those whose machine code the tests inspect."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class Kernel:
 
     def __repr__(self):
         return f"{self.name} for sm_{self.architecture}"
+
+    @property
+    def fits(self):
+        return self.shared <= SHARED_BYTES[self.architecture]
 
     @property
     def load_widths(self):
@@ -66,11 +74,23 @@ def _load_widths(ptx):
 
 
 @cache
-def compiled(scenario, *arguments):
+def compiled(scenario, *arguments, architectures=ARCHITECTURES):
     """Every distinct kernel that `scenario(*arguments)` launches. The arguments must survive JSON."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        each = pool.map(partial(_in_child, scenario, arguments), architectures)
+        return [kernel for kernels in each for kernel in kernels]
+
+
+def _in_child(scenario, arguments, architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     with tempfile.NamedTemporaryFile("r") as report:
-        job = [inspect.getfile(scenario), scenario.__name__, json.dumps(arguments), report.name]
+        job = [
+            inspect.getfile(scenario),
+            scenario.__name__,
+            json.dumps(arguments),
+            str(architecture),
+            report.name,
+        ]
         child = subprocess.run(
             [sys.executable, __file__, *job], env=environment, capture_output=True, text=True
         )
@@ -89,6 +109,9 @@ def _compile(scenario, architecture):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
             get_current_device=lambda: architecture,  # Triton keeps its kernels by device
             get_current_stream=lambda device: 0,
+            utils=SimpleNamespace(
+                get_device_properties=lambda device: {"max_shared_mem": SHARED_BYTES[device]}
+            ),
         )
     )
     launch, binaries = triton.JITFunction.run, {}
@@ -109,13 +132,9 @@ def _compile(scenario, architecture):
         yield Kernel(binary.name, architecture, registers, stack, binary.metadata.shared, binary.asm["ptx"])
 
 
-def _main(path, name, arguments, report):
-    function = runpy.run_path(path)[name]
-    kernels = [
-        asdict(kernel)
-        for architecture in ARCHITECTURES
-        for kernel in _compile(lambda: function(*json.loads(arguments)), architecture)
-    ]
+def _main(path, name, arguments, architecture, report):
+    scenario = partial(runpy.run_path(path)[name], *json.loads(arguments))
+    kernels = [asdict(kernel) for kernel in _compile(scenario, int(architecture))]
     Path(report).write_text(json.dumps(kernels))
 
 

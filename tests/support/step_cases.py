@@ -248,5 +248,6 @@ CASES = {
     "lens_4096_wide": partial(lens_variant, hidden=4096, layers=9, dtype=BF16),
     "lens_odd_width": partial(lens_variant, hidden=577, dtype=FP16),
     "lens_deep_with_many_keywords": partial(lens_variant, layers=19, keywords=70),
+    "lens_too_large_for_shared_memory": partial(lens_variant, layers=36, keywords=200),
     "keywords_above_the_vocabulary": partial(lens_variant, vocabulary=11),
 }

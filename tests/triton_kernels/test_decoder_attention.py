@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 from contrafuse.ops import flash
 from contrafuse.ops.triton_backend import BACKEND
 from contrafuse.triton_kernels.decoder import attention
+from contrafuse.triton_kernels.gpu import Gpu
 
 MIXED = Pass(((9, 1), (5, 140), *((i, 1) for i in range(6)), (70, 5), (0, 70)), heads=4, kv_heads=1)
 SPLIT = {
@@ -128,7 +129,28 @@ def test_a_bare_flash_attn_namespace_leaves_long_spans_to_torch(flash_attn, devi
     assert_attends(problem, bound(problem))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("error", ["ImportError", "OSError", "RuntimeError"])
+def test_a_flash_attn_that_fails_to_import_counts_as_absent(error, flash_attn, tmp_path, monkeypatch, device):
+    (tmp_path / "flash_attn.py").write_text(f"raise {error}('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "flash_attn")
+    problem = AttendProblem(Pass(((0, 130),)), Tensors(torch.float16, device))
+    assert_attends(problem, bound(problem))
+    assert flash._package.cache_info().misses == 1
+
+
+def test_the_blocks_of_a_gpu_without_tensor_cores_attend_alike(monkeypatch, device):
+    monkeypatch.setattr(attention, "gpu_of", lambda device: Gpu(64 << 10, ampere=False))
+    problem = AttendProblem(
+        Pass(((70, 1), (33, 3)), heads=2, kv_heads=1, head_dim=128), Tensors(torch.float16, device)
+    )
+    assert_attends(problem, bound(problem))
+
+
+@pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0),
+    reason="needs an sm_80 or later",
+)
 def test_torch_runs_grouped_prefills_on_its_flash_kernel(flash_attn, device):
     problem = AttendProblem(MIXED, Tensors(torch.bfloat16, device))
     problem.draw()

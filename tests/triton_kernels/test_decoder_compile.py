@@ -4,52 +4,14 @@ import re
 
 import pytest
 import torch
-from compile_kernels import ARCHITECTURES, compiled
+from compile_kernels import ARCHITECTURES, SHARED_BYTES, compiled
 
 pytest.importorskip("triton")
 
+from kernel_launches import launch_attention, launch_projection
+
 from contrafuse.bench.kernel_cases import LLAVA, QWEN
-from contrafuse.triton_kernels.decoder.attention import bind_attention
 from contrafuse.triton_kernels.decoder.pointwise import bind_activate
-from contrafuse.triton_kernels.decoder.projection import Finish
-from contrafuse.triton_kernels.decoder.rotary import Cache, bind_rotate
-from contrafuse.triton_kernels.decoder.routes import Projection, candidates
-
-SM_86_SHARED_BYTES = 99 * 1024
-
-
-def projection(kind, tokens, shape, dtype):
-    stream, norm = torch.empty(tokens, shape.hidden), (torch.empty(shape.hidden, dtype=dtype), 1e-6)
-    if kind in ("output", "down"):
-        x = torch.empty(tokens, shape.inner if kind == "down" else shape.hidden, dtype=dtype)
-        return Projection(x, None, ((x.new_empty(shape.hidden, x.shape[1]), None),), Finish.ADD, stream)
-    kv = shape.kv_heads * shape.head_dim
-    sizes, finish, out = {
-        "qkv": ((shape.hidden, kv, kv), Finish.STORE, norm[0].new_empty(tokens, shape.hidden + 2 * kv)),
-        "gate": ((shape.inner, shape.inner), Finish.GATE, norm[0].new_empty(tokens, shape.inner)),
-        "head": ((shape.vocabulary,), Finish.STORE, torch.empty(tokens, shape.vocabulary)),
-    }[kind]
-    linears = tuple((norm[0].new_empty(size, shape.hidden), None) for size in sizes)
-    return Projection(stream, norm, linears, finish, out)
-
-
-def launch_projection(*arguments):
-    bound = projection(*arguments)
-    for tile in candidates(bound)[:-1]:
-        for launch in bound.bind(tile):
-            launch()
-
-
-def launch_attention(tokens, shape, dtype, listed=False):
-    pool = torch.empty(shape.kv_heads, 9001, shape.head_dim, dtype=dtype)
-    rows, angles = torch.empty(tokens, dtype=torch.int32), torch.empty(tokens, shape.head_dim // 2)
-    cache = Cache(pool, pool, rows.new_empty(5, 777), rows, rows)
-    qkv = pool.new_empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-    out = pool.new_empty(tokens, shape.heads * shape.head_dim)
-    norm = (pool.new_empty(shape.head_dim), 1e-6) if shape.qk_norm else None
-    bind_rotate(qkv, angles, angles, norm, norm, cache)()
-    for launch in bind_attention(qkv, cache, 0.1, out, rows if listed else None):
-        launch()
 
 
 def covering():
@@ -80,7 +42,7 @@ def test_nothing_spills_or_outgrows_shared_memory(kernels):
     assert {kernel.name for kernel in kernels} == names
     for kernel in kernels:
         assert kernel.spilled == 0, kernel
-        assert kernel.shared <= SM_86_SHARED_BYTES, kernel
+        assert kernel.shared <= SHARED_BYTES[86], kernel
 
 
 def test_streams_are_read_128_bits_at_a_time(kernels):

@@ -6,6 +6,8 @@ from decoder_cases import PROJECTIONS, Tensors, assert_accurate, exact, gated, n
 
 pytest.importorskip("triton")
 
+import triton
+
 from contrafuse.ops import triton_backend
 from contrafuse.triton_kernels.decoder import routes
 from contrafuse.triton_kernels.decoder.projection import Finish
@@ -76,6 +78,24 @@ def test_the_fastest_route_is_measured_once_on_copies(monkeypatch, device):
     assert routes.fastest(projection) == routes.fastest(projection) == routes.candidates(projection)[2]
     assert next(times, None) is None
     assert x.isnan().all() and (stream == 1).all() and torch.equal(seed, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("fitting", [1, 3])
+def test_a_route_that_does_not_fit_is_skipped(fitting, monkeypatch, device):
+    make = Tensors(torch.bfloat16, device)
+    x, stream = make.unset(2, 32), make.unset(2, 16, dtype=torch.float32)
+    projection = routes.Projection(x, None, (make.linear(16, 32, bias=False),), Finish.ADD, stream)
+    offered = routes.candidates(projection)
+    waiting = iter(offered)
+
+    def time_cold(launch, device):
+        if next(waiting) not in offered[-fitting:]:
+            raise triton.OutOfResources(81_920, 65_536, "shared memory")
+        return 10.0
+
+    monkeypatch.setattr(routes, "time_cold", time_cold)
+    monkeypatch.setattr(routes, "_fastest", {})
+    assert routes.fastest(projection) == offered[-fitting]
 
 
 def test_layers_share_scratch_and_decoders_do_not(device):

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..gpu import gpu_of
 from ..portable import INTERPRETED, dot, dynamic_range, narrow
 from ..scratch import scratch
 from .rotary import Cache
@@ -121,7 +122,9 @@ def bind_attention(
     group = heads // kv_heads
     splits = min(MAX_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, count * kv_heads)))
     queries, channels = (max(16, triton.next_power_of_2(size)) for size in (group, dim))
-    block = min(max(16, _BLOCK_BYTES // (channels * qkv.itemsize)), 64)
+    # Without tensor cores the operands are float32 in registers, which takes shorter blocks and more threads.
+    operand_bytes = 2 if gpu_of(qkv.device).has_tensor_cores_for(qkv.dtype) else 4
+    block = min(max(16, _BLOCK_BYTES // (channels * operand_bytes)), 64)
     sums = moments = None
     if splits > 1:
         sums = scratch(out, "sums", (count, heads, splits, dim), torch.float32)
@@ -130,7 +133,7 @@ def bind_attention(
         _attend[count, kv_heads, splits],
         *(qkv, *cache, chosen, sums, moments, out, scale / math.log(2), count, slots, cache.table.shape[1]),
         *(kv_heads, group, dim, splits, queries, block, channels),
-        num_warps=2 * qkv.itemsize,  # float32 multiplies in registers, and needs more of them
+        num_warps=2 * operand_bytes,
         num_stages=3,
     )
     if splits == 1:

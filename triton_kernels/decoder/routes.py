@@ -9,6 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ..gpu import gpu_of
 from ..scratch import scratch
 from .pointwise import bind_activate, bind_normalize
 from .projection import DOT_TOKENS, Finish, Tile, bind_projection
@@ -18,8 +19,6 @@ Route = Tile | Literal["library"]
 """The fused kernel with this tile, or torch's matmul (cuBLAS) between pointwise kernels."""
 
 _MATVEC_TOKENS = 4
-_SHARED_BYTES = 96 * 1024
-"""For the pipeline's stages. An sm_86 gives a program 99 KB, the least of any GPU since the sm_80."""
 _MARGIN = 0.98
 """A later route has to beat the best so far by this factor, so that noise seldom decides between equals."""
 
@@ -78,14 +77,16 @@ class Projection:
 def candidates(projection: Projection) -> list[Route]:
     """The routes worth timing, likeliest first. Each tile costs a compilation, so there are few."""
     tokens, size = triton.next_power_of_2(len(projection.x)), projection.dtype.itemsize
+    gpu = gpu_of(projection.x.device)
     routes: list[Route] = []
     if tokens <= _MATVEC_TOKENS:
         # 128 threads take 16 bytes each of 8 rows: ahead of use through shared memory, or straight.
-        routes += [Tile(tokens, 8, 128 * 16 // size, stages=stages) for stages in (3, 1)]
-    if size == 2:  # without TF32, float32 has no use for tensor cores
+        depths = (3, 1) if gpu.ampere else (1,)
+        routes += [Tile(tokens, 8, 128 * 16 // size, stages=stages) for stages in depths]
+    if gpu.has_tensor_cores_for(projection.dtype):
         tokens = min(max(tokens, DOT_TOKENS), 64)
         for rows, inputs in ((32, 256 if tokens == DOT_TOKENS else 128), (64, 128)):
-            stages = min(5, _SHARED_BYTES // ((rows + tokens) * inputs * size))
+            stages = min(5, gpu.shared_bytes // ((rows + tokens) * inputs * size))
             routes.append(Tile(tokens, rows, inputs, stages=stages))
     return [*routes, "library"]
 
@@ -95,7 +96,7 @@ _fastest: dict[tuple[object, ...], Route] = {}
 
 @torch.inference_mode()
 def fastest(projection: Projection) -> Route:
-    """Times the candidates on the GPU, once for each shape, without touching the bound activations."""
+    """Times the candidates that fit the GPU, once for each shape, without touching the bound activations."""
     x, out = projection.x, projection.out
     linears = tuple((weight.shape, bias is None) for weight, bias in projection.linears)
     key = (x.device, len(x), projection.dtype, out.dtype, projection.finish, linears)
@@ -105,7 +106,12 @@ def fastest(projection: Projection) -> Route:
         trial = replace(projection, x=noise, out=torch.zeros_like(out))
         best = float("inf")
         for route in candidates(trial):
-            microseconds = time_cold(in_order(trial.bind(route), x.device), x.device)
+            try:
+                microseconds = time_cold(in_order(trial.bind(route), x.device), x.device)
+            except (
+                triton.OutOfResources
+            ):  # Only the compiler knows what a tile needs. The library always fits.
+                continue
             if microseconds < _MARGIN * best:
                 best, winner = microseconds, route
         _fastest[key] = winner

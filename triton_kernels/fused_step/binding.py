@@ -10,12 +10,13 @@ from torch import Tensor
 from contrafuse.rules import Lens, Rules
 from contrafuse.rules.checks import check_reach, check_step
 
+from ..gpu import Gpu, gpu_of
 from ..scratch import scratch
 from .merge import THREADS, merge
 from .scan import BLOCKS, scan
 
 _MOST_GROUPS = 4096  # the merge keeps their peaks in registers
-_STAGE_BYTES = 32_768  # three stages of the lens's product fit the 99 KB of the smallest sm_8x parts
+_BUFFERS = 3  # the lens's product has four stages, and holds all but one in shared memory
 
 # Without fused multiply-adds a score rounds as torch's does and alike in both kernels, so ties stay ties.
 # A sum also comes out the same in every thread, which the merge's branches rely on.
@@ -52,8 +53,7 @@ def bind_step(
     if lens.head is not None:
         hidden = lens.head.shape[1]
         pieces = shared_scratch("pieces", 2, depth, hidden, dtype=lens.head.dtype)
-        # float32 is multiplied in registers, not on tensor cores, and longer chunks would spill.
-        longest = 32 if lens.head.dtype == torch.float32 else _STAGE_BYTES // 4 // max(2 * depth, keywords)
+        longest = _longest_chunk(gpu_of(main.device), lens.head.dtype, depth, keywords)
         chunk = min(longest, _rounded(hidden, 16))
 
     shared = {
@@ -115,6 +115,15 @@ def bind_step(
             second()
 
     return launch
+
+
+def _longest_chunk(gpu: Gpu, dtype: torch.dtype, depth: int, keywords: int) -> int:
+    """The channels in one turn of the lens's product: a power of two whose operands fit shared memory."""
+    stage_bytes = gpu.shared_bytes // _BUFFERS
+    if gpu.has_tensor_cores_for(dtype):
+        return _rounded(stage_bytes // 4 // max(2 * depth, keywords) + 1, 32) // 2
+    # In registers, longer chunks would spill.
+    return 32 if 32 * 4 * (2 * depth + keywords) <= stage_bytes else 16
 
 
 def _rounded(size: int, least: int) -> int:

@@ -23,6 +23,8 @@ from .rule import (
     UPDATE_FLOOR,
 )
 
+_LEAST_SHARED_BYTES = tl.constexpr(64 * 1024)  # an sm_75's
+
 
 @triton.jit
 def split_state(state, norm_weight, eps, high, low, HIDDEN: tl.constexpr):
@@ -76,6 +78,22 @@ def project(
 
 
 @triton.jit
+def _mix(weights, rows):
+    """weights [DEPTH, DEPTH] @ rows [DEPTH, KEYWORDS], within the shared memory of any GPU."""
+    DEPTH: tl.constexpr = rows.shape[0]
+    if 4 * DEPTH * (2 * DEPTH + rows.shape[1]) <= _LEAST_SHARED_BYTES:
+        mixed = dot(weights, rows)
+    else:
+        # `dot` holds its operands in shared memory. A sum of outer products leaves them in registers.
+        layer = tl.arange(0, DEPTH)
+        mixed = tl.full(rows.shape, 0.0, tl.float32)
+        for i in range(DEPTH):
+            column = tl.sum(tl.where(layer[None, :] == i, weights, 0.0), 1)
+            mixed += column[:, None] * tl.sum(tl.where(layer[:, None] == i, rows, 0.0), 0)[None, :]
+    return mixed
+
+
+@triton.jit
 def hesitation_of(rule, logits, kept):
     """From the lens's [DEPTH, KEYWORDS] logits, whose unused rows are finite."""
     layers = tl.load(rule + LAYERS)
@@ -90,8 +108,8 @@ def hesitation_of(rule, logits, kept):
     mu = tl.load(rule + MOMENTUM)
     decay = tl.where(lag == 0, 1.0, tl.where(lag > 0, tl.exp2(lag * tl.log2(mu)), 0.0))
     blend = decay * tl.where(i == 0, 0.0, tl.where(i == 1, 1.0, 1 - mu))
-    update = dot(tl.where(lag == 0, 1.0, tl.where(lag == 1, -1.0, 0.0)), q)
-    momentum = dot(blend, update)
+    update = _mix(tl.where(lag == 0, 1.0, tl.where(lag == 1, -1.0, 0.0)), q)
+    momentum = _mix(blend, update)
 
     update_norm = tl.sqrt(tl.sum(update * update, 1))
     momentum_norm = tl.sqrt(tl.sum(momentum * momentum, 1))
