@@ -7,12 +7,12 @@ import torch
 
 from ..ops.contract import Backend
 from ..ops.select import BackendName, select
+from .alterations import alteration
 from .fallback import TransformersWorker
 from .families import fused_decoder
 from .feature_cache import FeatureCache
 from .fused import FusedWorker
 from .model_view import ModelView
-from .survey import alteration
 from .worker import Worker
 
 RunnerName = Literal["auto", "transformers"]

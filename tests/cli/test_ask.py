@@ -12,6 +12,7 @@ from PIL import Image
 import contrafuse as cf
 from contrafuse import cli
 from contrafuse.cli.ask import Printer
+from contrafuse.runtime.detokenizer import Detokenizer
 
 QUESTION = "What is in the {picture}?"
 
@@ -80,10 +81,10 @@ def test_the_answer_is_followed_by_changes_and_timings(command, wanted):
 def test_streaming_marks_changes_and_keeps_text_as_text(monkeypatch):
     tokenizer, shown = zoo.load("idefics3")[1].tokenizer, []
     monkeypatch.setattr(typer, "echo", lambda text, nl: shown.append(text))
-    printer = Printer(tokenizer, ExitStack())
+    printer, texts = Printer(ExitStack()), Detokenizer(tokenizer)
     for words, is_changed in ((" 是 [red]\x1b[2J", False), (" image", True), (".", False)):
         for token in tokenizer.encode(words, add_special_tokens=False):
-            printer.show(cf.Step(token, token + is_changed, True, 1.0, None))
+            printer.show(cf.Step(token, token + is_changed, True, 1.0, None, texts.add(token, last=False)))
     assert "".join(shown) == "是 [red]\\x1b[2J " + typer.style("image", fg="yellow", underline=True) + "."
 
 
