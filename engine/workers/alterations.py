@@ -20,7 +20,7 @@ from transformers.utils import is_kernels_available
 
 def alteration(model: nn.Module) -> str | None:
     """The first foreign code in the model, in words, or None if there is none."""
-    if _foreign(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks):
+    if global_hooks():
         return "a global forward hook is registered"
     for name, module in model.named_modules():
         if problem := _placement(module, model) or _foreign_code(module):
@@ -31,6 +31,11 @@ def alteration(model: nn.Module) -> str | None:
 def foreign_hooks(module: nn.Module) -> list[int]:
     """The ids of the module's own forward hooks, less transformers'."""
     return _foreign(module._forward_pre_hooks, module._forward_hooks)
+
+
+def global_hooks() -> list[int]:
+    """The ids of the forward hooks that torch runs on every module."""
+    return _foreign(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
 
 
 def _foreign(*registries: Mapping[int, Any]) -> list[int]:

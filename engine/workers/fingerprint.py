@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from transformers import GenerationConfig, PreTrainedConfig
 
 from ..ops.checksum import checksum_for, region_of
 from ..ops.contract import Region
+from .alterations import foreign_hooks, global_hooks
 
 _SCALARS = frozenset({NoneType, bool, int, float, str, bytes, torch.dtype, torch.device})
 _SETTINGS = (PreTrainedConfig, GenerationConfig, SimpleNamespace)
@@ -43,28 +43,15 @@ class ModelWatcher:
     def changed(self) -> bool:
         """Whether the model differs from what it was at the previous call, or else at construction."""
         previous, self._last = self._last, _Fingerprint(self._model)
-        return previous.marks != self._last.marks
-
-
-def forward_hooks(module: nn.Module) -> list[int]:
-    """The ids of a module's forward hooks, less those with which transformers collects hidden states."""
-    hooks = [*module._forward_pre_hooks.items(), *module._forward_hooks.items()]
-    return [
-        key for key, hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")
-    ]
-
-
-def global_forward_hooks() -> list[int]:
-    """The ids of the forward hooks that torch runs on every module."""
-    return [*torch_module._global_forward_pre_hooks, *torch_module._global_forward_hooks]
+        return previous.facts != self._last.facts
 
 
 class _Fingerprint:
     """A model's state at one moment, as a flat list of plain values."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.marks: list[object] = [global_forward_hooks()]
-        self._opaque: list[object] = []  # marked by their ids, which no other object can take meanwhile
+        self.facts: list[object] = [global_hooks()]
+        self._opaque: list[object] = []  # recorded by their ids, which no other object can take meanwhile
         self._seen: dict[int, int] = {}
         self._classes = set(nn.Module.__mro__)  # left out, since torch.compile patches them
         # Tied weights have the same address and size, so they are read once.
@@ -72,13 +59,13 @@ class _Fingerprint:
         self._add(model)
         # Every device starts before the host waits for any.
         sums = [checksum_for(device)([*regions.values()]) for device, regions in self._regions.items()]
-        self.marks += [one.tolist() for one in sums]
+        self.facts += [one.tolist() for one in sums]
         self._regions.clear()
 
     def _add(self, value: Any) -> None:
         kind = type(value)  # `isinstance` would run a config's slow `__getattribute__`
         if kind in _SCALARS:
-            self.marks.append(value)
+            self.facts.append(value)
         elif issubclass(kind, Tensor):
             self._add_tensor(value)
         elif issubclass(kind, tuple):
@@ -95,49 +82,49 @@ class _Fingerprint:
         elif issubclass(kind, _SETTINGS) or (is_dataclass(kind) and hasattr(value, "__dict__")):
             self._add_named(vars(value))
         elif issubclass(kind, np.ndarray):
-            self.marks += (value.shape, value.dtype.str, value.tobytes())
+            self.facts += (value.shape, value.dtype.str, value.tobytes())
         else:
             self._add_opaque([value])
 
     def _is_repeat(self, value: object) -> bool:
-        """Marks an object that was met before by its number, which also ends any cycle."""
+        """Records an object that was met before by its number, which also ends any cycle."""
         count = len(self._seen)
         number = self._seen.setdefault(id(value), count)
         if number < count:
-            self.marks.append(number)
+            self.facts.append(number)
         return number < count
 
     def _add_items(self, items: Collection[object]) -> None:
-        self.marks.append(len(items))
+        self.facts.append(len(items))
         if _SCALARS.issuperset(map(type, items)):  # a config can hold a whole vocabulary
-            self.marks += items
+            self.facts += items
         else:
             for item in items:
                 self._add(item)
 
     def _add_named(self, values: Mapping[str, object], skipped: Collection[str] = ()) -> None:
-        marks = self.marks
+        facts = self.facts
         for name, value in values.items():
             if name in skipped:
                 continue
             if type(value) in _SCALARS:  # most are, and a call for each would double the time
-                marks += (name, value)
+                facts += (name, value)
             else:
-                marks.append(name)
+                facts.append(name)
                 self._add(value)
 
     def _add_opaque(self, objects: Iterable[object]) -> None:
-        held = list(objects)
-        self._opaque += held
-        self.marks += map(id, held)
+        kept = list(objects)
+        self._opaque += kept
+        self.facts += map(id, kept)
 
     def _add_module(self, module: nn.Module) -> None:
         state, kind = vars(module), type(module)
-        self.marks += (id(module), id(kind))
+        self.facts += (id(module), id(kind))
         if kind not in self._classes:
             self._add_class(kind)
         if state["_forward_hooks"] or state["_forward_pre_hooks"]:
-            self.marks += forward_hooks(module)
+            self.facts += foreign_hooks(module)
         skipped = _SKIPPED | _dynamic_rope_state(state["rope_type"]) if "rope_type" in state else _SKIPPED
         self._add_named(state, skipped)
         if state["_buffers"]:
@@ -148,7 +135,7 @@ class _Fingerprint:
             self._add_named(state["_modules"])
 
     def _add_class(self, kind: type) -> None:
-        """Marks its methods, `forward` among them."""
+        """Records its methods, `forward` among them."""
         for base in kind.__mro__:
             if base not in self._classes:
                 self._classes.add(base)
@@ -159,12 +146,12 @@ class _Fingerprint:
         if region:
             device = region.storage.device
             self._regions[device][region[1:]] = region
-            self.marks += (device, region.address, tensor.dtype, *tensor.shape, *tensor.stride())
+            self.facts += (device, region.address, tensor.dtype, *tensor.shape, *tensor.stride())
         elif hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as torchao's quantised weights
             self._add_items([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
         else:
             # accelerate makes new meta tensors for offloaded weights in every pass.
-            self.marks += (tensor.dtype, "meta" if tensor.is_meta else id(tensor))
+            self.facts += (tensor.dtype, "meta" if tensor.is_meta else id(tensor))
 
 
 def _dynamic_rope_state(rope_type: object) -> set[str]:

@@ -175,3 +175,12 @@ def test_a_full_device_is_one_line(command, monkeypatch):
     monkeypatch.setattr(cf.Engine, "from_pretrained", load)
     status, _, err = command("ask", "photo é.png", "What?")
     assert (status, err.count("\n")) == (2, 1) and err.startswith("error: CUDA out of memory; use a smaller")
+
+
+def test_logprobs_come_with_the_json(command):
+    asked = "ask", "photo é.png", QUESTION, "--method", "plain", "--max-new-tokens", "2", "--logprobs", "3"
+    for step in json.loads(command(*asked, "--json")[1])["steps"]:
+        assert next(iter(step["top_logprobs"].items())) == (str(step["token_id"]), step["logprob"])
+        assert len(step["top_logprobs"]) == 3
+    status, _, error = command(*asked)
+    assert status == 2 and "--logprobs needs --json" in error

@@ -221,3 +221,14 @@ def test_a_killed_command_resumes_to_the_same_answers(run, arguments, tmp_path, 
     assert answers(output) == answers(tmp_path / "whole.jsonl")
     assert output.read_bytes().splitlines()[: len(saved)] == saved
     assert json.loads(Manifest.path(output).read_text())["format"] == 1
+
+
+def test_logprobs_are_saved_for_each_token(run, rows, output):
+    assert run("--logprobs", "2")[0] == 0
+    for row in read_results(output):
+        steps = row.result["logprobs"]
+        assert len(steps) == len(row.result["token_ids"])
+        assert all(step["logprob"] == step["branch_logprobs"]["main"] < 0 for step in steps)
+        assert {len(step["top_logprobs"]) for step in steps} == {2}
+    status, message = run()
+    assert status == 2 and "logprobs = 2" in message

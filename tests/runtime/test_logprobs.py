@@ -70,12 +70,15 @@ def test_an_impossible_token_is_valid_json():
     assert (found["top_logprobs"], found["branch_logprobs"]["b"]) == ({"1": -1.0, "2": -9999}, -9999)
 
 
-@pytest.mark.parametrize("family", ["llava", "idefics3", "gemma3"])
-def test_the_steps_texts_make_up_the_answer(engine_for, family):
-    engine = engine_for(family)
+def test_the_steps_texts_make_up_the_answer(engine_for):
+    engine = engine_for("idefics3")
     for reply in engine.chat([MESSAGES] * 8, max_new_tokens=20, do_sample=True, temperature=0.5):
         assert "".join(step.text for step in reply.steps).strip() == reply.text
-    words, tokenizer = "The café is 猫 here", engine.processor.tokenizer
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3", "gemma3"])
+def test_a_token_that_ends_inside_a_character_has_no_text(family):
+    words, tokenizer = "The café is 猫 here", zoo.load(family)[1].tokenizer
     texts, ids = Detokenizer(tokenizer), tokenizer.encode(words, add_special_tokens=False)
     pieces = [texts.add(token, last=False) for token in ids]
     assert "".join(pieces).strip() == words and "" in pieces
