@@ -23,7 +23,7 @@ class Handle:
         self._driver = driver
         self._future: Future[Reply | Choice] = Future()
         self._first = self._last = _link()
-        self._future.add_done_callback(lambda future: future.cancelled() and driver.abort([job]))
+        self._future.add_done_callback(lambda future: driver.abort([job]) if future.cancelled() else None)
         job.on_step, job.notifies_at_once = self._add, True
         job.on_done = lambda: self._finish(job, result)
         driver.add(job, background=True)

@@ -192,7 +192,9 @@ class Scheduler:
         positions = self.worker.positions(prompt)
         branch.id = next(number for number in count(1) if number not in self._started)
         self._started[branch.id] = branch
-        self._new[branch] = NewBranch(branch.id, branch.cached, positions, parent and parent.id, inputs)
+        self._new[branch] = NewBranch(
+            branch.id, branch.cached, positions, parent.id if parent else None, inputs
+        )
         usage.reused_tokens += branch.cached
         usage.prefill_tokens += len(prompt.ids) - branch.cached
         return True

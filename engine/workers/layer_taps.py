@@ -27,7 +27,7 @@ class LayerTaps:
         self._wanted: Sequence[int] = ()
         self._rows = 0
         self._recorded: dict[int, Tensor] = {}
-        self._layers = layers and view.private(layers)
+        self._layers: Any = layers and view.private(layers)
         for at, layer in enumerate(self._layers or ()):
             self._layers[at] = shallow(layer)
             self._layers[at].register_forward_hook(partial(self._record, at))
