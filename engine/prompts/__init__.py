@@ -1,1 +1,1 @@
-"""Messages or tokens to the prompt of each branch."""
+"""Turns a request's messages or tokens into the prompt of each branch."""

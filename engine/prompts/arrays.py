@@ -41,11 +41,11 @@ def eight_bit(array: np.ndarray) -> np.ndarray:
     if not np.isfinite([low, high]).all():
         raise ValueError("it holds NaN or infinite values; replace them")
     if kind in "bf" and low >= -0.5 / 255 and high <= 255.5 / 255:
-        return np.rint(array.astype(np.float32) * 255).clip(0, 255).astype(np.uint8)
+        return np.asarray(np.rint(array.astype(np.float32) * 255).clip(0, 255), np.uint8)
     if kind == "u" and array.itemsize == 2 and high > 255:
-        return (array >> 8).astype(np.uint8)
+        return np.asarray(array >> 8, np.uint8)
     if low >= -0.5 and high < 255.5 and (high >= _DIMMEST_PEAK or not (array % 1).any()):
-        return np.rint(array).astype(np.uint8)
+        return np.asarray(np.rint(array), np.uint8)
     raise ValueError(
         f"its {array.dtype.name} values run from {low:g} to {high:g}; "
         "scale or clip them to floats in 0..1, or to uint8"

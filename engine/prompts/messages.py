@@ -1,4 +1,4 @@
-"""Conversations in the transformers chat format, and the edits that make a branch of one."""
+"""Checks conversations in the transformers chat format, and edits them into a branch's."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence

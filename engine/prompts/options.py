@@ -43,7 +43,7 @@ def processor_options(
     for name, value in _FIXED.items():
         if options.pop(name, value) != value:
             raise InputError(f"the processor option {name!r} is set by the engine; drop it")
-    known = _known(type(processor), getattr(processor.image_processor, "valid_kwargs", None))
+    known = _known(processor.__class__, getattr(processor.image_processor, "valid_kwargs", None))
     if unknown := sorted(map(repr, options.keys() - known)):
         raise InputError(
             f"{type(processor).__name__} has no option {', '.join(unknown)} that acts on a prompt's "

@@ -1,4 +1,4 @@
-"""One branch's input to the model."""
+"""Defines one branch's input to the model."""
 
 import copy
 import hashlib
