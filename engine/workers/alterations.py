@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.integrations import hub_kernels
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.utils import is_kernels_available
+from transformers.utils.import_utils import is_kernels_available
 
 
 def alteration(model: nn.Module) -> str | None:
