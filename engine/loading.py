@@ -29,17 +29,21 @@ def load(
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": remote}
     try:
         processor = AutoProcessor.from_pretrained(name, **source)
-        if dtype is None and device.type == "cpu":
-            stored = AutoConfig.from_pretrained(name, **source).dtype
-            dtype = (
-                "bfloat16" if cpu_has_bfloat16() and stored in (torch.float16, torch.bfloat16) else "float32"
-            )
-        model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype or "auto", **source)
+        dtype = dtype or _fast_dtype(AutoConfig.from_pretrained(name, **source).dtype, device)
+        model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **source)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load {name!r} as an image-text model: {_first_line(error)}") from error
     if device.type == "cpu":
         move_to_huge_pages(model)
     return model.to(device), processor
+
+
+def _fast_dtype(stored: torch.dtype | None, device: torch.device) -> str:
+    """Returns the checkpoint's own dtype, unless the device would have to emulate it."""
+    if device.type == "cpu":
+        return "bfloat16" if cpu_has_bfloat16() and stored in (torch.float16, torch.bfloat16) else "float32"
+    emulated = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return "float16" if emulated and stored == torch.bfloat16 else "auto"
 
 
 def move_to_huge_pages(model: Any) -> None:

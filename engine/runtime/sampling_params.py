@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 from ..errors import InputError
+from ..prompts import tokenizer
 from .options import GenerationOptions, refusing
 from .sampling import Processor
 
@@ -79,9 +80,9 @@ class SamplingParams:
             unwarped.do_sample, unwarped.watermarking_config, unwarped.renormalize_logits = False, None, False
             processors = build(unwarped)
             warpers = build(config)[len(processors) :]
-            criteria = model._get_stopping_criteria(
-                config, options.callbacks.get("stopping_criteria", []), options.tokenizer
-            )
+            with tokenizer.LOCK:  # stop strings are encoded
+                given = options.callbacks.get("stopping_criteria", [])
+                criteria = model._get_stopping_criteria(config, given, options.tokenizer)
         eos = (c.eos_token_id.flatten().tolist() for c in criteria if type(c) is EosTokenCriteria)
         others = (c for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria))
         generators = [

@@ -61,8 +61,8 @@ class TaskReader:
         keywords = [given.get(name) for name in PROMPT_OPTIONS]
         if task.candidates is not None:
             refuse_generation_options(own)
-            forms = token_forms(task.candidates, lambda text: reader.codec.encode(reader.codec.escape(text)))
             source = Chat(reader, task.messages, *keywords)
+            forms = token_forms(task.candidates, lambda text: reader.codec.encode(reader.codec.escape(text)))
             return Scoring(source, method, forms, task.aggregate, task.seed, limits, began)
         options = self._parse(given) if own else self._options
         source = Chat(reader, task.messages, *keywords)

@@ -23,7 +23,7 @@ def alteration(model: nn.Module) -> str | None:
     if global_hooks():
         return "a global forward hook is registered"
     for name, module in model.named_modules():
-        if problem := _placement(module, model) or _foreign_code(module):
+        if problem := _placement(module, model) or foreign_code(module):
             return f"{name or 'the model'} {problem}"
     return None
 
@@ -65,7 +65,8 @@ def _placement(module: nn.Module, model: Any) -> str | None:
     return None
 
 
-def _foreign_code(module: nn.Module) -> str | None:
+def foreign_code(module: nn.Module) -> str | None:
+    """Says in words what foreign code the module itself runs, if any."""
     if foreign_hooks(module):
         return "has a forward hook"
     if not _has_stock_forward(module):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..rules import Lens
+from .alterations import foreign_code
 from .model_view import ModelView, shallow
 
 _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "embedding_norm", "ln_f")
@@ -56,10 +57,10 @@ class LayerTaps:
 
     def lens(self, states: Tensor) -> Lens:
         head, device = self._view.model.get_output_embeddings(), self._view.device
-        plain = type(head) is nn.Linear and type(head.weight.data) is Tensor and not head._forward_hooks
+        plain = type(head) is nn.Linear and type(head.weight.data) is Tensor and not foreign_code(head)
         if plain and head.weight.device == device:
             return Lens(states.to(device), head.weight, head.bias)
-        # An adapter or a quantised head has no rows to read.
+        # An adapted, hooked or quantised head has no rows to read.
         return Lens(head(states).to(device), None)
 
     def _record(self, at: int, module: nn.Module, inputs: Any, output: Any) -> None:

@@ -160,9 +160,7 @@ def test_calibrate(command, wanted, tmp_path):
 
 
 def test_an_answer_that_the_locale_cannot_spell_is_escaped(command, monkeypatch):
-    monkeypatch.setattr(
-        type(zoo.load("idefics3")[1].tokenizer), "decode", lambda _, ids, **k: "猫" * len(ids)
-    )
+    monkeypatch.setattr(Detokenizer, "add", lambda *_, **__: "猫")
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "latin-1")) as out:
         status, _, _ = command("ask", "photo é.png", "What?", "--max-new-tokens", "2")
     assert (status, out.buffer.getvalue()) == (0, b"\\u732b\\u732b\n")
