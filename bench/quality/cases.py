@@ -19,7 +19,7 @@ CaseId = tuple[str, str]
 @dataclass(frozen=True)
 class Case:
     image: str
-    """As the data names it. Resampling and noise seeds go by this name."""
+    """The image's name in the data. Resampling and noise seeds go by this name."""
     question: str
     path: Path
     where: str

@@ -17,7 +17,7 @@ from .vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Scene(Case):
-    """Its question is empty: the prompt is all there is."""
+    """An image with its true objects. Its question is empty, since every image gets the same prompt."""
 
     objects: frozenset[str]
 
@@ -64,7 +64,7 @@ def read_coco(instances: Path, captions: Path, images: Path, vocabulary: Vocabul
 
 
 def _coco_lists(path: Path, kind: str, *names: str) -> Iterator[Iterator[Record]]:
-    """The files are one long line, so an entry's place is its number."""
+    """Reads the named lists. The file is one long line, so errors give an entry's number."""
     content = read_json(path)
 
     def entries(name: str) -> Iterator[Record]:

@@ -85,7 +85,7 @@ def each(kind: Kind, trials: Iterable[tuple[str, float]]) -> Tally:
 
 
 def single(value: float | None) -> Tally:
-    """A figure that is no sum over images."""
+    """Wraps a figure that is not a sum over images, and so has no interval."""
     return each("value", [] if value is None else [("", value)])
 
 

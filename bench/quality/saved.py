@@ -30,7 +30,7 @@ class Answer:
     triggered: int = 0
     """How many of the steps were contrasted."""
     yes_margin: float = 0.0
-    """Of a choice: log p(yes) − log p(no)."""
+    """For a choice, this is log p(yes) − log p(no)."""
     margins: Sequence[float] = ()
     """Under the margin trigger, each step's gap between the two largest logits."""
     fired: bool | None = None

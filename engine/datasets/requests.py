@@ -45,7 +45,7 @@ class Requests:
     method: MethodLike = "plain"
     seed: int = 0
     system: str | None = None
-    """For rows without a system message of their own."""
+    """The system message for rows that have none of their own."""
     template: str = PLACEHOLDER
     """`{prompt}` stands for the row's question. Every other brace is text."""
     allow_urls: bool = False
@@ -119,7 +119,7 @@ def _conversation(row: Row) -> object:
 
 
 def _check_messages(messages: object, prompt: Any, images: Any) -> None:
-    """Refuses what would not reach the model: a turn that a template may skip, or a field beside them."""
+    """Refuses an unknown role, which a template may skip, and a question or image that the messages lack."""
     turns, sources = chat.normalize(messages, str)
     for number, turn in enumerate(turns, 1):
         if turn["role"] not in _ROLES:
@@ -152,7 +152,7 @@ def _candidates(row: Row) -> Any:
 
 
 def _structured(value: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON text."""
+    """Parses text that looks like a JSON list or object, which is how a CSV cell gives one."""
     if isinstance(value, str) and re.match(r'\s*[\[{]\s*["{\]]', value):
         try:
             return json.loads(value)

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from ..errors import InputError
 
 MAX_ROW_BYTES = 32 * 2**20
-"""Room for a photograph as a data URL."""
+"""The largest row, which is large enough for a photograph as a data URL."""
 
 _CHUNK = 2**16
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
@@ -25,11 +25,11 @@ _HOW_TO_QUOTE = 'put a cell that has a " in double quotes and write that " twice
 @dataclass(frozen=True)
 class Row:
     line: int
-    """Where it starts, counted from 1."""
+    """The line on which the row starts, counted from 1."""
     fields: Mapping[str, Any]
-    """As in the file. A CSV cell is always text."""
+    """The names and values as the file has them. A CSV cell is always text."""
     fault: str | None = None
-    """Why this row could not be read. The rows after it can."""
+    """Why this row could not be read. The rows after it are unaffected."""
 
     def get(self, *names: str) -> Any:
         """The value of the field that goes by these lower-case names, or None if it is missing or blank.

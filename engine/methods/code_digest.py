@@ -86,7 +86,8 @@ def _read_with_imports(file: Path, package: list[str], sources: dict[Path, str])
         sources[file] = decode_source(file.read_bytes())
         if root.name not in _LIBRARY_FOLDERS:
             for path in _imported_paths(sources[file], file, root):
-                pending += filter(Path.is_file, (path / "__init__.py", path.parent / f"{path.name}.py"))
+                inits = [folder / "__init__.py" for folder in (path, *path.parents) if root in folder.parents]
+                pending += filter(Path.is_file, [*inits, path.parent / f"{path.name}.py"])
 
 
 def _imported_paths(source: str, file: Path, root: Path) -> Iterator[Path]:

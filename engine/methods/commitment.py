@@ -61,7 +61,7 @@ def without_reasoning(answer: str) -> str:
 
 
 def normalised(text: str) -> str:
-    """Words alone, in lower case."""
+    """The text in lower case, without punctuation or extra spaces."""
     return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()))
 
 
@@ -102,7 +102,7 @@ _QUOTED = re.compile(r"\"([^\"]+)\"|(?<!\w)'([^\n]{1,200}?)'(?!\w)")
 
 
 def _clauses(text: str) -> Iterator[str]:
-    """Nothing inside a quotation ends a clause."""
+    """Splits the text into clauses, but never inside a quotation."""
     masked, start = _QUOTED.sub(lambda quoted: "_" * len(quoted[0]), text), 0
     for end in [*(match.span() for match in _CLAUSE_END.finditer(masked)), (len(text), len(text))]:
         if clause := text[start : end[0]].strip(" ,"):

@@ -18,7 +18,7 @@ class Verdict:
     reason: str
     task: TaskName
     answers: dict[str, str]
-    """Those of "judged", "safe" and "tpcd" that were finished. The rest could not matter."""
+    """The finished answers among "judged", "safe" and "tpcd". The others could not change the verdict."""
 
     @property
     def chosen(self) -> str:
@@ -27,7 +27,7 @@ class Verdict:
 
 class _Condition(NamedTuple):
     needs: set[str]
-    """The answers without which it is open."""
+    """The answers that must be finished before `holds` is known."""
     holds: bool
     reason: str
 
@@ -63,7 +63,7 @@ class GatedTPCD(Parameters):
         return ({verdict.chosen} if failed else {verdict.chosen, *missing}) - answers.keys() or verdict
 
     def _conditions(self, task: TaskName, values: Mapping[str, str | None]) -> list[_Condition]:
-        """The gate fires if all hold."""
+        """The gate's conditions on the committed values. It fires if all of them hold."""
 
         def commits(name: str, wanted: bool) -> _Condition:
             value = values.get(name)

@@ -45,7 +45,7 @@ class Parameters:
 
 
 def _builtin(value: object) -> object:
-    """Torch takes no NumPy seed, JSON no NumPy number, and a method that holds a list has no hash."""
+    """Converts NumPy numbers, which torch's seeds and JSON refuse, and lists, which cannot be hashed."""
     if isinstance(value, list) or type(value) is tuple:
         return tuple(map(_builtin, value))
     return value.item() if isinstance(value, np.generic) else value

@@ -62,7 +62,7 @@ def describe(method: Parameters) -> dict[str, Any]:
     kind = type(method)
     name = method.name if kind in _KINDS else f"{kind.__module__}:{kind.__qualname__}"
     described = {"name": name} | {field.name: getattr(method, field.name) for field in fields(method)}
-    described = json.loads(json.dumps(described, default=plain))
+    described = dict(json.loads(json.dumps(described, default=plain)))
     return described | ({CODE_KEY: digest} if (digest := code_digest(code)) else {})
 
 

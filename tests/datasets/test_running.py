@@ -255,7 +255,7 @@ def test_naming_the_stored_dtype_resumes(case):
 
 
 @pytest.fixture
-def pictured(tmp_path):
+def with_images(tmp_path):
     """Two rows about each of three files, which stand behind an image that is no file."""
     for n in range(3):
         (tmp_path / f"{n}.png").write_text(f"picture {n}")
@@ -265,28 +265,28 @@ def pictured(tmp_path):
 
 @pytest.mark.parametrize("retry", [False, True])
 @pytest.mark.parametrize("answered", [1, 2], ids=["in the journal", "in the output"])
-def test_a_changed_image_is_refused_once_it_has_an_answer(case, pictured, tmp_path, answered, retry):
-    case.interrupt(answered, items=pictured)
+def test_a_changed_image_is_refused_once_it_has_an_answer(case, with_images, tmp_path, answered, retry):
+    case.interrupt(answered, items=with_images)
     before = case.files()
     (tmp_path / "0.png").write_text("picture 9")
     with pytest.raises(InputError, match=r"the image '.*0\.png' of line [14] has changed"):
-        case.run(pictured, retry=retry)
+        case.run(with_images, retry=retry)
     assert case.files() == before
     (tmp_path / "0.png").write_text("picture 0")
     (tmp_path / "1.png").write_text("not asked about yet")
-    assert case.run(pictured).rows == len(case.taken()) == 6
+    assert case.run(with_images).rows == len(case.taken()) == 6
 
 
-def test_answers_outlive_their_images(case, pictured, tmp_path):
-    case.run(pictured)
+def test_answers_outlive_their_images(case, with_images, tmp_path):
+    case.run(with_images)
     (tmp_path / "0.png").unlink()
-    assert run_with(None, pictured, SETTINGS, case.output).errors == 0
+    assert run_with(None, with_images, SETTINGS, case.output).errors == 0
 
 
-def test_a_run_saved_without_image_digests_resumes(case, pictured):
-    case.run(pictured)
+def test_a_run_saved_without_image_digests_resumes(case, with_images):
+    case.run(with_images)
     case.output.write_text('{"id": 0, "contrafuse": {"text": "Yes"}}\n')
-    case.run(pictured)
+    case.run(with_images)
     first, second, *_ = (row.result for row in read_results(case.output))
     assert first == {"text": "Yes"}
     assert second["image_sha256"] == [None, hashlib.sha256(b"picture 1").hexdigest()[:16]]
