@@ -104,6 +104,8 @@ class Backend:
     dtype. Writes float32 scores [rows, vocabulary] if given them, and the record [rows, 7]."""
     capturable: bool = False
     """Launches of up to `STATIC_TOKENS` tokens read nothing on the host, `Packing.spans` included."""
+    graphs: bool = True
+    """Whether capturable launches are in fact captured, on CUDA."""
     invariant: "Backend | None" = None
     """The same ops in a form that gives a token the same bits however its branch is cut into passes, whatever
     shares the pass, and on any number of threads. It is slower on few tokens, so it is meant for prefills."""

@@ -16,16 +16,21 @@ from .contract import Backend
 BackendName = Literal["auto", "triton", "native", "torch"]
 
 
-def select(name: BackendName, device: torch.device, dtype: torch.dtype) -> Backend:
+def backends_for(name: BackendName, device: torch.device, dtype: torch.dtype, fused: bool) -> list[Backend]:
+    """Returns the backends to try, fastest first. Unless the decoder is `fused`, only their steps run."""
     if name not in get_args(BackendName):
         raise InputError(f"unknown backend {name!r}; choose from {', '.join(get_args(BackendName))}")
+    if name == "auto" and device.type == "cuda":
+        return [*_triton_backends(device, dtype)[: None if fused else 1], torch_backend.BACKEND]
     if name == "auto":
-        return _best(device, dtype)
+        name = "torch" if _native_gap(device, dtype) else "native"
+        if device.type == "cpu" and not find_spec("contrafuse._cpu"):
+            _say_torch("contrafuse was installed without a C++ compiler")
     if name != "torch" and (reason := (_native_gap if name == "native" else _triton_gap)(device, dtype)):
         raise InputError(f"backend {name!r} cannot run: {reason}; use backend='auto'")
     if name == "native":
-        return import_module("contrafuse.ops.native").backend()  # type: ignore[no-any-return]
-    return import_module(f"contrafuse.ops.{name}_backend").BACKEND  # type: ignore[no-any-return]
+        return [import_module("contrafuse.ops.native").backend()]
+    return [import_module(f"contrafuse.ops.{name}_backend").BACKEND]
 
 
 def cpu_has_bfloat16() -> bool:
@@ -33,15 +38,19 @@ def cpu_has_bfloat16() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def _best(device: torch.device, dtype: torch.dtype) -> Backend:
-    if not _native_gap(device, dtype):
-        return select("native", device, dtype)
-    if device.type == "cuda" and not _triton_gap(device, dtype):
-        # The Triton decoder ops and their graphs become the default once `make gpu-check` has passed.
-        return replace(torch_backend.BACKEND, name="torch+triton", step=select("triton", device, dtype).step)
-    if device.type == "cpu" and not find_spec("contrafuse._cpu"):
-        _say_unbuilt()
-    return torch_backend.BACKEND
+@cache  # Verdicts are kept by backend, so each must be made once.
+def _triton_backends(device: torch.device, dtype: torch.dtype) -> list[Backend]:
+    if reason := _triton_gap(device, dtype):
+        _say_torch(f"the backend 'triton' cannot run: {reason}")
+        return []
+    try:
+        module = import_module("contrafuse.ops.triton_backend")
+    except Exception as error:  # A Triton of another release, or a broken one, can raise anything.
+        _say_torch(f"the Triton kernels failed to import ({type(error).__name__}: {error})")
+        return []
+    # Routes are timed in graphs, so without them every projection takes cuBLAS.
+    untimed = module.backend(lambda projection: "library")
+    return [module.BACKEND, replace(untimed, name="triton without graphs", graphs=False)]
 
 
 def _native_gap(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -61,7 +70,5 @@ def _triton_gap(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 @cache
-def _say_unbuilt() -> None:
-    logging.getLogger("contrafuse").warning(
-        "contrafuse was installed without a C++ compiler, so it decodes on the slower torch backend"
-    )
+def _say_torch(reason: str) -> None:
+    logging.getLogger("contrafuse").warning("using the slower backend 'torch', because %s", reason)

@@ -81,6 +81,7 @@ class EngineCore:
 
     def _build(self) -> tuple[Worker, Sampler]:
         self.limits = ModelLimits.of(self.model)
-        worker, self.reason, backend = select_worker(self.model, *self._settings, self.limits.vocabulary)
+        worker, self.reason, self._ladder = select_worker(self.model, *self._settings, self.limits.vocabulary)
+        backend = self._ladder.backend
         self.backend = backend.name
         return worker, Sampler(backend, input_device(self.model), self.limits.vocabulary)

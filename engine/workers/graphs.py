@@ -38,4 +38,4 @@ class Graphs:
 
 
 def graphs_for(backend: Backend, device: torch.device) -> Graphs | None:
-    return Graphs(device) if backend.capturable and device.type == "cuda" else None
+    return Graphs(device) if backend.capturable and backend.graphs and device.type == "cuda" else None

@@ -5,14 +5,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..ops.contract import Backend
-from ..ops.select import BackendName, select
+from ..ops.select import BackendName, backends_for
 from .alterations import alteration
 from .fallback import TransformersWorker
 from .families import fused_decoder
 from .feature_cache import FeatureCache
 from .fused import FusedWorker
+from .ladder import Ladder
 from .model_view import ModelView
+from .self_check import SelfCheck
 from .worker import Worker
 
 RunnerName = Literal["auto", "transformers"]
@@ -22,25 +23,28 @@ class Selection(NamedTuple):
     worker: Worker
     reason: str
     """Why this worker runs the model."""
-    backend: Backend
+    ladder: Ladder
+    """Its current backend is the worker's."""
 
 
 def select_worker(
     model: Any, backend_name: BackendName, runner: RunnerName, cache_bytes: int | None, vocabulary: int
 ) -> Selection:
     view = ModelView(model)
-    backend = select(backend_name, view.device, view.dtype)
     budget = default_cache_bytes(view.device) if cache_bytes is None else cache_bytes
     # Foreign code can change what it does between calls, so nothing is kept from one to the next.
     altered = alteration(model)
     images = FeatureCache(0 if altered else budget // 8, view.device)
-    if backend.name == "native" and not altered:
-        view.replace_tower(import_module(".tower", __package__).accelerated)
     decoder = fused_decoder(model) if runner == "auto" else "it was asked for"
+    fused = None if isinstance(decoder, str) else decoder
+    backends = backends_for(backend_name, view.device, view.dtype, fused is not None)
+    ladder = Ladder(backends, SelfCheck(view, fused, vocabulary))
+    if ladder.backend.name == "native" and not altered:
+        view.replace_tower(import_module(".tower", __package__).accelerated)
     if isinstance(decoder, str):
-        return Selection(TransformersWorker(view, images, vocabulary), decoder, backend)
-    worker = FusedWorker(view, decoder, backend, images, budget - budget // 8)
-    return Selection(worker, f"{model.config.model_type} is a family of the fused decoder", backend)
+        return Selection(TransformersWorker(view, images, vocabulary), decoder, ladder)
+    worker = FusedWorker(view, decoder, ladder.backend, images, budget - budget // 8)
+    return Selection(worker, f"{model.config.model_type} is a family of the fused decoder", ladder)
 
 
 def default_cache_bytes(device: torch.device) -> int:

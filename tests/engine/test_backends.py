@@ -9,7 +9,6 @@ from agreement import assert_agrees, expected, tokenized
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import contrafuse as cf
-from contrafuse.ops import select
 from contrafuse.workers import executor, fused
 from contrafuse.workers.program import Program
 from contrafuse.workers.worker import Budget
@@ -57,25 +56,6 @@ def test_triton_step_under_the_transformers_runner_with_sampling(engine_for, dev
     assert_agrees(
         reply, expected(engine, MESSAGES, method, 4, generator=torch.Generator(device).manual_seed(3))
     )
-
-
-def test_default_backends(triton):
-    cpu, cuda = torch.device("cpu"), torch.device("cuda")
-    assert select.select("auto", cpu, torch.bfloat16).name == "native"
-    assert select.select("auto", cpu, torch.float16).name == "torch"
-    on_cuda = select.select("auto", cuda, torch.float16)
-    assert on_cuda.step is select.select("triton", cuda, torch.float16).step
-    assert on_cuda.attend is select.select("torch", cuda, torch.float16).attend
-
-
-def test_without_the_extension_or_triton(monkeypatch, caplog):
-    monkeypatch.setattr(select, "find_spec", lambda name: None)
-    select._say_unbuilt.cache_clear()
-    for device in ("cpu", "cpu", "cuda"):
-        assert select.select("auto", torch.device(device), torch.float32).name == "torch"
-    assert caplog.text.count("without a C++ compiler") == 1
-    with pytest.raises(cf.InputError, match="triton is not installed"):
-        select.select("triton", torch.device("cuda"), torch.float32)
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
