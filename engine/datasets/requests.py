@@ -68,7 +68,8 @@ class Requests:
         """Raises `InputError` for a faulty row or a missing image. No image is opened."""
         if row.fault:
             raise InputError(row.fault)
-        messages, sources = chat.normalize(_conversation(row), str)
+        conversation = _conversation(row)
+        messages, sources = chat.normalize(conversation, str)
         row_id = row.get("question_id") if row.get("id") is None else row.get("id")
         names = [str(name).strip() for name in (row_id, *sources)]
         seed = row_seed(self.seed, names, messages)
@@ -78,7 +79,8 @@ class Requests:
             messages = chat.with_query(messages, self.template.replace(PLACEHOLDER, query))
         if self.system and all(message["role"] != "system" for message in messages):
             messages = chat.with_system(messages, self.system)
-        located = ({**chat.IMAGE, "image": image} for image in [self._locate(source) for source in sources])
+        images = zip(sources, chat.image_options(conversation), strict=True)
+        located = iter([{**chat.IMAGE, "image": self._locate(source), **own} for source, own in images])
         for message in messages:
             message["content"] = [next(located) if p == chat.IMAGE else p for p in message["content"]]
         return Task(messages, self.method, seed, _candidates(row))

@@ -121,3 +121,10 @@ def test_grouping_keeps_an_image_together_within_a_bounded_window(monkeypatch):
     assert groups(grouping.WINDOW_BYTES) == [[n] for n in range(9)]
     monkeypatch.setattr(grouping, "WINDOW_ROWS", 4)
     assert groups(1) == [[0, 3], [1, 4], [2, 5], [6], [7], [8]]
+
+
+def test_an_image_parts_options_reach_the_task(tmp_path):
+    (tmp_path / "a.png").touch()
+    messages = [{"role": "user", "content": [{"type": "image", "path": "a.png", "max_pixels": 99}]}]
+    task = Requests(tmp_path).task(Row(1, {"messages": messages}))
+    assert task.messages[0]["content"] == [{"type": "image", "image": tmp_path / "a.png", "max_pixels": 99}]

@@ -17,6 +17,12 @@ def test_a_cpu_gets_the_dtype_that_is_fast_on_it(tmp_path, monkeypatch, fast, dt
     assert engine.model.get_decoder().rotary_emb.inv_freq.dtype == torch.float32
 
 
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "float16"), ((8, 0), "auto")])
+def test_a_gpu_without_bfloat16_gets_float16(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert loading._fast_dtype(torch.bfloat16, torch.device("cuda")) == dtype
+
+
 def test_a_loaded_model_has_its_weights_and_can_be_saved_again(tiny_checkpoint, tmp_path):
     cf.Engine.from_pretrained(tiny_checkpoint, device="cpu").model.save_pretrained(tmp_path)
     model = type(zoo.load("idefics3")[0]).from_pretrained(tmp_path)
