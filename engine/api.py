@@ -3,9 +3,28 @@
 from .analysis import Calibration
 from .engine import Engine, Task
 from .errors import InputError
-from .methods import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, GatedTPCD, Plain, Pressure, Safe
+from .methods import (
+    HTDC,
+    ICD,
+    M3ID,
+    PAI,
+    TPCD,
+    VCD,
+    Blank,
+    Blur,
+    Combined,
+    DeCo,
+    Devils,
+    DoLa,
+    GatedTPCD,
+    Negative,
+    Plain,
+    Pressure,
+    Safe,
+)
 from .methods.gated import Verdict
-from .methods.plan import Context, Contrast, Method, Plan, Variant
+from .methods.plan import Chance, Context, Contrast, Method, Plan, StepLogits, Variant
+from .rules import AttentionEdit, Confidence, Hesitation, Margin
 from .runtime.handle import Handle
 from .runtime.reply import Choice, Reply, Stats, Step
 
@@ -16,17 +35,27 @@ __all__ = [
     "PAI",
     "TPCD",
     "VCD",
+    "AttentionEdit",
     "Blank",
     "Blur",
     "Calibration",
+    "Chance",
     "Choice",
+    "Combined",
+    "Confidence",
     "Context",
     "Contrast",
+    "DeCo",
+    "Devils",
+    "DoLa",
     "Engine",
     "GatedTPCD",
     "Handle",
+    "Hesitation",
     "InputError",
+    "Margin",
     "Method",
+    "Negative",
     "Plain",
     "Plan",
     "Pressure",
@@ -34,6 +63,7 @@ __all__ = [
     "Safe",
     "Stats",
     "Step",
+    "StepLogits",
     "Task",
     "Variant",
     "Verdict",

@@ -21,6 +21,7 @@ from .prompts.sources import Chat, Tokens
 from .runtime.candidates import Candidates
 from .runtime.choice import Aggregate
 from .runtime.core import EngineCore
+from .runtime.guidance import guided
 from .runtime.handle import Handle
 from .runtime.job import Job
 from .runtime.options import GenerationOptions
@@ -114,12 +115,16 @@ class Engine:
                 raise InputError("both inputs and input_ids were given; pass one")
             arguments["generation_config"] = generation_config
             options = GenerationOptions(core.model, getattr(self.processor, "tokenizer", None), arguments)
+            read = partial(Tokens.rows, options.inputs, image_token=core.limits.image_token)
             built, reader = branch_inputs or {}, partial(core.reader, self.processor)
-            sources = Tokens.rows(options.inputs, built, core.limits.image_token, reader)
+            sources = read(built, reader=reader)
             methods = _each(method, len(sources))
             names = (v.name for one in methods for plan in _plans(one, core) for v in plan.variants)
             if unused := built and set(built) - set(names):
                 raise InputError(f"branch_inputs names {sorted(unused)}, which the method has no branch for")
+            if options.guidance_scale is not None:
+                methods, built = guided(options, methods)
+                sources = read(built, reader=reader)
             ids, jobs = jobs_for_tokens(sources, methods, seed, options, core.limits, began)
             ordered(run_jobs(core.driver, jobs))
         return generate_output(ids, jobs, options)

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 METHOD_NAMES = (
-    "plain, tpcd, tpcd-gated, htdc, vcd, icd, safe, pressure, pai, m3id, blank, blur or module:Name"
+    "plain, tpcd, tpcd-gated, htdc, vcd, icd, safe, pressure, pai, m3id, blank, blur, devils, dola, deco, "
+    "negative, combined or module:Name"
 )
 
 Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]

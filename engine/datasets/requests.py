@@ -83,7 +83,7 @@ class Requests:
         located = iter([{**chat.IMAGE, "image": self._locate(source), **own} for source, own in images])
         for message in messages:
             message["content"] = [next(located) if p == chat.IMAGE else p for p in message["content"]]
-        return Task(messages, self.method, seed, _candidates(row))
+        return Task(messages, self.method, seed, _candidates(row), fields=row.fields)
 
     def _locate(self, source: object) -> Path | str:
         if not isinstance(source, str):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from .code_digest import CODE_KEY
+from .no_image import PAI
 from .parameters import Parameters
 from .tpcd import TPCD, Safe
 
@@ -19,9 +20,10 @@ _CHANGED: list[tuple[type[Parameters], str, object, int]] = [
     (TPCD, "beta", 0.0, 1),
     (TPCD, "safe", _FIRST_SAFE, 1),
     (Safe, "template", _FIRST_SAFE, 1),
+    (PAI, "boost", 0.0, 1),
 ]
 # A method that was stored without one of these parameters behaved as it now does with this value.
-_ADDED = {"beta": 0.0}
+_ADDED = {"beta": 0.0, "boost": 0.0, "layers": None}
 
 AnyParameters = TypeVar("AnyParameters", bound=Parameters)
 

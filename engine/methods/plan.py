@@ -1,14 +1,15 @@
 """What every method lowers to. A method is data: the step loop never asks which one it runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from PIL.Image import Image
 from torch import Tensor
 
 from ..errors import InputError
-from ..rules import Trigger
+from ..rules import AttentionEdit, Trigger
 from .parameters import Count, Parameters, Share, check
 
 _HEAVIEST = 1e30  # scores are float32
@@ -45,13 +46,13 @@ class Contrast:
 
     variant: Variant
     weight: float | Callable[[int], float]
-    """A number, or a function of the step, which counts from 1."""
+    """A number, or a function of the step, counted from 1. A negative one adds the branch."""
 
     def at(self, step: int) -> float:
         weight = self.weight(step) if callable(self.weight) else self.weight
-        if not 0 <= weight <= _HEAVIEST:
+        if not abs(weight) <= _HEAVIEST:
             raise InputError(
-                f"the weight of {self.variant.name!r} is {weight} at step {step}; use 0 to {_HEAVIEST:g}"
+                f"the weight of {self.variant.name!r} is {weight} at step {step}; keep it within ±{_HEAVIEST:g}"
             )
         return float(weight)
 
@@ -62,6 +63,24 @@ class Chance:
 
     rate: float
     seed: int
+
+
+class StepLogits(Protocol):
+    """What a score function sees of one step. Logits are float32 [vocabulary]."""
+
+    @property
+    def main(self) -> Tensor: ...
+
+    @property
+    def branches(self) -> Mapping[str, Tensor]:
+        """The logits of the plan's `branches`, by name."""
+
+    @property
+    def index(self) -> int:
+        """The step's number, which counts from 1."""
+
+    def layer(self, layer: int | Sequence[int], norm: bool = True) -> Tensor:
+        """Returns the head applied to the output of one of the plan's `layers`, or of each of several."""
 
 
 AS_GIVEN = Variant("main")
@@ -79,23 +98,43 @@ class Plan:
     hysteresis: float | None = None
     ride_along: bool = False
     """Run the contrast branches in every pass, although they are behind a trigger."""
+    score: Callable[[StepLogits], Tensor] | None = None
+    """Returns a step's scores before the mask, in place of the contrasts' rule. It runs in torch."""
+    branches: Sequence[Variant] = ()
+    """The branches whose logits `score` reads."""
+    layers: Sequence[int] = ()
+    """The decoder layers whose outputs `score` reads, counted from 0."""
+    edit: AttentionEdit | None = None
+    """It applies to every branch that has an image."""
 
     def __post_init__(self) -> None:
         check("plausible_k", self.plausible_k, Count | None)
         check("beta", self.beta, Share)
         # A branch of weight 0 can change nothing, so it is never built.
         object.__setattr__(self, "contrasts", tuple(c for c in self.contrasts if c.weight != 0))
+        object.__setattr__(self, "branches", tuple(self.branches))
+        object.__setattr__(self, "layers", tuple(self.layers))
+        if self.contrasts if self.score else self.branches or self.layers:
+            raise InputError(
+                "a plan takes either contrasts, or a score with the branches and layers that it reads"
+            )
         names = [variant.name for variant in self.variants]
         if len(set(names)) < len(names):
             raise InputError(f"the branches {names} repeat a name; give each its own")
 
     @property
     def variants(self) -> list[Variant]:
-        return [self.main, *(contrast.variant for contrast in self.contrasts)]
+        return [self.main, *(contrast.variant for contrast in self.contrasts), *self.branches]
 
     @property
     def is_plain(self) -> bool:
-        return not (self.contrasts or self.plausible_k or self.beta or self.trigger)
+        """Whether its scores are always the main branch's logits."""
+        return not (self.contrasts or self.plausible_k or self.beta or self.trigger or self.score)
+
+    def check_layers(self, depth: int) -> None:
+        for layer in (*self.layers, *(self.edit.layers if self.edit else ())):
+            if type(layer) is not int or not 0 <= layer < depth:
+                raise InputError(f"the plan names the layer {layer!r}; the model's are 0 to {depth - 1}")
 
 
 @dataclass(frozen=True)
@@ -105,6 +144,8 @@ class Context:
     depth: int
     """The number of decoder layers."""
     candidates: tuple[str, ...] = ()
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The dataset row's own fields, or those of the task."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,25 @@ from importlib import import_module
 from typing import Any
 
 from ..errors import InputError
-from . import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, GatedTPCD, Plain, Pressure, Safe
+from . import (
+    HTDC,
+    ICD,
+    M3ID,
+    PAI,
+    TPCD,
+    VCD,
+    Blank,
+    Blur,
+    Combined,
+    DeCo,
+    Devils,
+    DoLa,
+    GatedTPCD,
+    Negative,
+    Plain,
+    Pressure,
+    Safe,
+)
 from .code_digest import CODE_KEY, code_digest
 from .parameters import Parameters, accepts, hints
 from .plan import Method
@@ -16,7 +34,21 @@ from .plan import Method
 AnyMethod = Method | GatedTPCD
 MethodLike = AnyMethod | str
 
-_KINDS = (Plain, TPCD, HTDC, VCD, ICD, GatedTPCD, Safe, Pressure, PAI, M3ID, Blank, Blur)
+_KINDS: tuple[type[AnyMethod], ...] = (
+    Plain,
+    TPCD,
+    HTDC,
+    VCD,
+    ICD,
+    GatedTPCD,
+    Safe,
+    Pressure,
+    PAI,
+    M3ID,
+    Blank,
+    Blur,
+)
+_KINDS += (Devils, DoLa, DeCo, Negative, Combined)
 METHODS: dict[str, type[AnyMethod]] = {kind.name: kind for kind in _KINDS}
 
 
@@ -83,6 +115,8 @@ def _with_parameter(method: Any, key: str, text: str) -> Any:
         raise InputError(f"{method.name} has no parameter {key!r}; it has {', '.join(known) or 'none'}")
     if inner:
         return replace(method, **{key: _with_parameter(getattr(method, key), inner, text)})
+    if known[key] is Method:
+        return replace(method, **{key: parse(text)})
     value = literal(text)
     # Where text is expected, "42" and "true" stay text.
     return replace(

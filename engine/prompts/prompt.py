@@ -84,6 +84,8 @@ class Prompt:
     def common_prefix(self, other: Self) -> int:
         """Returns how many leading tokens are known, without making pixels, to have equal KV in both."""
         limit = min(len(self.ids), len(other.ids))
+        if self is other:
+            return limit
         if self.images is not other.images:
             limit = min(limit, *((p.image_positions or [0])[0] for p in (self, other) if p.images))
         return next((at for at in range(limit) if self.ids[at] != other.ids[at]), limit)

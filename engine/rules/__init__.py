@@ -8,10 +8,12 @@ w is 1 for a row without a trigger. A row whose trigger does not fire is plain: 
 Where z_main is −inf so is s, and a lone plausible token scores z_main. Ties go to the lower token id.
 """
 
+from .edits import AttentionEdit
 from .rows import Confidence, Decision, Hesitation, Lens, Margin, Row, Trigger
 from .table import Column, Extent, Reach, Rules
 
 __all__ = [
+    "AttentionEdit",
     "Column",
     "Confidence",
     "Decision",

@@ -46,7 +46,7 @@ class Row:
     main: int
     """Its row of the main logits, and of `Lens.states`."""
     contrasts: tuple[tuple[int, float], ...] = ()
-    """For each contrast branch, its row of the other logits and its weight a ≥ 0. Weight 0 is not read."""
+    """For each contrast branch, its row of the other logits and its weight a. Weight 0 is not read."""
     plausible_k: int | None = None
     beta: float = 0.0
     hysteresis: float | None = None

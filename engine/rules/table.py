@@ -136,7 +136,7 @@ def _check_parameters(row: Row) -> None:
             raise ValueError(f"{name} is {value}; it must be from {low:g} to {high:g}")
 
     for _, weight in row.contrasts:
-        require("a contrast's weight", weight, 0, _FLOAT32.max)
+        require("a contrast's weight", weight, -_FLOAT32.max, _FLOAT32.max)
     require("beta", row.beta, 0, 1)
     if row.plausible_k is not None:
         require("plausible_k", row.plausible_k, 1)

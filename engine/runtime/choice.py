@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -46,6 +46,7 @@ class Scoring(Job):
         forms: Mapping[str, Sequence[Form]],
         aggregate: Aggregate,
         seed: int | None,
+        fields: Mapping[str, Any],
         limits: ModelLimits,
         began: float,
     ) -> None:
@@ -53,7 +54,12 @@ class Scoring(Job):
         check("aggregate", aggregate, Aggregate)
         if not isinstance(method, Method):
             raise InputError(f"{method.name} compares whole answers, so it cannot score candidates; use chat")
-        self._plan = plan = source.fit(method.plan(Context(limits.depth, tuple(forms))))
+        self._plan = plan = source.fit(method.plan(Context(limits.depth, tuple(forms), fields)))
+        plan.check_layers(limits.depth)
+        if plan.score:
+            raise InputError(
+                f"{method.name} scores the whole vocabulary, so it cannot score candidates; use chat"
+            )
         self._forms, self._aggregate, self._began, self._usage = forms, aggregate, began, Usage()
         self._distinct = sorted({form for own in forms.values() for form in own})
         self._next_tokens: defaultdict[Form, set[int]] = defaultdict(set)
@@ -83,6 +89,7 @@ class Scoring(Job):
                 which, prefix, count = self._unread.popleft()
                 tokens = [*self._prompts[which].ids, *prefix]
                 branch = Branch(self._prompts[which], tokens, len(tokens), self._usage, rows=count)
+                branch.edit = self._plan.edit if branch.prompt.images else None
                 if len(prefix) + 1 == count:  # it reads the prompt's last token, and keeps the prompt's KV
                     self._roots.append(branch)
                     branch.layers = self._trigger.layers if isinstance(self._trigger, Hesitation) else ()

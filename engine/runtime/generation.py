@@ -1,14 +1,15 @@
 """The job that generates text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import NotFiniteError
 from ..methods.plan import Context, Method
+from ..methods.registry import AnyMethod
 from ..prompts.sources import Source
 from ..workers.forward_batch import Output
 from ..workers.worker import Capabilities, Usage
@@ -16,6 +17,7 @@ from .detokenizer import Detokenizer
 from .job import Branch, Job
 from .limits import ModelLimits
 from .options import GenerationOptions
+from .processing import pick_tokens
 from .reply import FinishReason, Reply
 from .request import Request
 from .sampling import Warped
@@ -26,9 +28,10 @@ class Question(NamedTuple):
     """What one row of a generation asks."""
 
     source: Source
-    method: Method
+    method: AnyMethod
     seed: int | None
     usage: Usage
+    fields: Mapping[str, Any]
 
 
 class Generation(Job):
@@ -47,17 +50,22 @@ class Generation(Job):
         began: float,
         shared: bool = False,
     ) -> None:
+        ids, mask = (rows.repeat_interleave(options.config.num_beams, 0) for rows in (ids, mask))
         self.options, self.ids = options, ids
         self.params = SamplingParams.of(options, ids, mask, [question.seed for question in questions], shared)
         self.requests = []
-        for source, method, seed, usage in questions:
-            plan = source.fit(method.plan(Context(limits.depth)))
+        for source, method, seed, usage, fields in questions:
+            assert isinstance(method, Method)
+            plan = source.fit(method.plan(Context(limits.depth, fields=fields)))
+            plan.check_layers(limits.depth)
             prompts = [source.prompt(variant) for variant in plan.variants]
             max_new = min(self.params.max_new_tokens, *map(limits.check, prompts))
             self.requests.append(Request(plan, prompts, max_new, seed, began, usage))
         branches = [branch for request in self.requests for branch in request.branches]
         super().__init__(branches, ids.shape[1])
         self.streamer, self.on_step = options.callbacks.get("streamer"), options.on_step
+        self.dense = self.params.dense or any(request.plan.score for request in self.requests)
+        """Whether torch has to pick from whole rows of scores, in place of the fused step."""
         self.fed: list[Request] = []
         """The requests that the current pass reads."""
         self.scores: list[Tensor] = []
@@ -80,6 +88,13 @@ class Generation(Job):
             request.fed = request.due(worker.packs)
         return [branch for request in self.fed for branch in request.fed]
 
+    def pick(self, logits: Tensor, contrasted: Tensor | None, unmasked: Tensor | None) -> Tensor | None:
+        """Returns each row's token and plain token, as [rows, 2] on the device."""
+        margins = [None if r.scores.contrasted is None else r.plan.hysteresis for r in self.requests]
+        tokens, plain, scores = pick_tokens(self.params, self.ids, logits, contrasted, unmasked, margins)
+        self.record(logits, scores)
+        return torch.stack([tokens, plain], dim=1)
+
     def record(self, logits: Tensor, scores: Warped) -> None:
         """Keeps what a step picked from, if the caller asked for it."""
         if self.options.keeps_logits:
@@ -100,7 +115,8 @@ class Generation(Job):
             request.finish_reason = (
                 "stop" if request in stopped or decision.token in self.params.eos else reason
             )
-            step = request.append(self._texts[request].add(decision.token, last=bool(request.finish_reason)))
+            text = self._texts[request].add(decision.token, last=bool(request.finish_reason))
+            step = request.append(text, self.params.logprobs)
             if self.on_step:
                 self.notify(partial(self.on_step, step))
             if not request.finish_reason:
@@ -111,14 +127,7 @@ class Generation(Job):
             self.finished = not running
 
     def result(self) -> list[Reply]:
-        replies = []
-        for request, texts in self._texts.items():
-            assert request.finish_reason
-            tokens = [step.token_id for step in request.steps]
-            replies.append(
-                Reply(texts.whole(tokens), tokens, request.finish_reason, request.steps, request.stats())
-            )
-        return replies
+        return [request.reply(texts) for request, texts in self._texts.items()]
 
     def _show(self, tokens: dict[Request, int]) -> list[Request]:
         """Shows the step's tokens to the caller's code, and returns the requests that its criteria stop."""

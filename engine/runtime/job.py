@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..prompts.prompt import Prompt
+from ..rules import AttentionEdit
 from ..workers.forward_batch import Features, Output
 from ..workers.worker import Capabilities, Usage
 from .reply import Step
@@ -31,6 +32,7 @@ class Branch:
     """How many of its last tokens the job wants logits for."""
     layers: tuple[int, ...] = ()
     """The layers whose outputs the job wants with them."""
+    edit: AttentionEdit | None = None
 
     # The rest belongs to the scheduler.
     id: int = 0
@@ -54,6 +56,8 @@ class Job(ABC):
         """Those that may hold KV."""
         self.dropped: list[Branch] = []
         """Those that the scheduler has yet to release."""
+        self.forks: list[tuple[Branch, Branch]] = []
+        """New branches, each with the one whose KV the scheduler has yet to give it."""
         self.prompt_tokens = prompt_tokens
         self.answering = False
         """Whether it has given a token, so that somebody is waiting for the next."""

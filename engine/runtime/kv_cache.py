@@ -33,10 +33,16 @@ class PagedCache:
             # The index is a trie, so keying the first image token keys all that follows.
             count = len(prompt.image_positions)
             keys[prompt.image_positions[0]] = (prompt.images.key, count, *sorted(prompt.token_inputs))
+        if branch.edit:  # its KV differs from the last prompt token on
+            keys[-1] = object()
         branch.slots = self.pool.match(keys[:-1])
         branch.cached = len(branch.slots)
         self.pool.retain(branch.slots)
         return None
+
+    def fork(self, child: Branch, parent: Branch) -> None:
+        child.slots, self._keys[child] = parent.slots[: parent.cached], self._keys[parent]
+        self.pool.retain(child.slots)
 
     def first_span(self, branch: Branch) -> int:
         """Returns the fewest tokens that the branch's first pass must take."""
@@ -79,6 +85,9 @@ class ForkedCache:
         branch.cached = forks[parent] if parent else 0
         self._checkpoints[branch] = {at for other, at in forks.items() if not other.id and at > branch.cached}
         return parent
+
+    def fork(self, child: Branch, parent: Branch) -> None:
+        self._checkpoints[child] = set()
 
     def first_span(self, branch: Branch) -> int:
         """A model takes all its images in its first pass, and some attend both ways within one."""

@@ -24,11 +24,12 @@ _SUPPORTED = frozenset(
     no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids renormalize_logits forced_bos_token_id
     forced_eos_token_id remove_invalid_values exponential_decay_length_penalty suppress_tokens
     begin_suppress_tokens sequence_bias watermarking_config num_return_sequences output_scores output_logits
-    return_dict_in_generate pad_token_id bos_token_id eos_token_id disable_compile""".split()  # noqa: SIM905
+    return_dict_in_generate pad_token_id bos_token_id eos_token_id disable_compile num_beams
+    length_penalty early_stopping guidance_scale""".split()  # noqa: SIM905
 )
 # Refused even where they come from the model's own config, since they would change the result.
 _OTHER_SEARCHES = (
-    *("num_beams", "penalty_alpha", "dola_layers", "constraints", "force_words_ids", "guidance_scale"),
+    *("num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
     *("token_healing", "output_attentions", "output_hidden_states"),
 )
 _FIELDS = [name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))]
@@ -54,9 +55,12 @@ class GenerationOptions:
             raise InputError(f"logprobs must be an integer from 0 to {MAX_LOGPROBS}, not {self.logprobs!r}")
         self.callbacks = {name: value for name in _CALLBACKS if (value := arguments.pop(name, None))}
         """The caller's own code. It expects to see the whole batch at every step."""
+        negative = [
+            arguments.pop(name, None) for name in ("negative_prompt_ids", "negative_prompt_attention_mask")
+        ]
         base = arguments.pop("generation_config", None)
         arguments["synced_gpus"] = arguments.get("synced_gpus") or None
-        for name in ("max_new_tokens", "max_length", "num_return_sequences"):
+        for name in ("max_new_tokens", "max_length", "num_return_sequences", "num_beams"):
             check(name, arguments.get(name), Count | None)
         sources = arguments, vars(base) if base else {}, vars(model.generation_config)
         self.default_lengths = {
@@ -73,6 +77,13 @@ class GenerationOptions:
         self.inputs = {name: value for name, value in rest.items() if value is not None}
         """What is left for the model itself."""
         self._refuse_unsupported()
+        self.guidance_scale: float | None = (
+            None if self.config.guidance_scale == 1 else self.config.guidance_scale
+        )
+        self.negative_ids, self.negative_mask = negative
+        if self.config.guidance_scale is None and any(given is not None for given in negative):
+            raise InputError("negative_prompt_ids takes effect only with guidance_scale")
+        self.config.guidance_scale = None  # it becomes a branch, and not one of transformers' processors
         model._prepare_special_tokens(self.config, True, device=self.device)
         if isinstance(ids := self.inputs.get("input_ids"), Tensor) and "attention_mask" not in self.inputs:
             mask = model._prepare_attention_mask_for_generation(ids.to(self.device), self.config, {})
@@ -84,6 +95,7 @@ class GenerationOptions:
     def require_messages(self) -> None:
         """Refuses what makes sense only where tokens go in and come out."""
         stray = [*self.inputs, *(name for name in _OUTPUTS if self._passed.get(name))]
+        stray += ["guidance_scale"] if self.guidance_scale is not None else []
         if stray or self.config.num_return_sequences > 1:
             raise InputError(f"{[*stray, 'num_return_sequences'][0]} is an argument of generate only")
         self.keeps_scores = self.keeps_logits = False
@@ -98,12 +110,18 @@ class GenerationOptions:
         return None if seed is None else seed ^ (copy * _SPREAD) % 2**63
 
     def _refuse_unsupported(self) -> None:
+        if self.config.num_beams > 1 and (self.config.do_sample or "streamer" in self.callbacks):
+            other = "do_sample=True" if self.config.do_sample else "a streamer"
+            raise InputError(f"num_beams={self.config.num_beams} cannot be combined with {other}")
+        for name in ("length_penalty", "early_stopping") if self.config.num_beams == 1 else ():
+            if self._passed.get(name) not in (None, _NEUTRAL[name]):
+                raise InputError(f"{name} takes effect only with num_beams above 1")
         settings = {name: getattr(self.config, name, None) for name in _OTHER_SEARCHES}
         settings |= {name: value for name, value in self._passed.items() if name not in _SUPPORTED}
         for name, value in settings.items():
             if value != _NEUTRAL.get(name) and (value or name == "use_cache") and value is not None:
                 raise InputError(
-                    f"{name}={value!r} is not supported: contrafuse decodes greedily or by sampling"
+                    f"{name}={value!r} is not supported: contrafuse decodes greedily, by sampling or with beams"
                 )
         for name in self.inputs.keys() - {"input_ids", "attention_mask", "labels", *TOKEN_INPUTS}:
             taken = name in inspect.signature(type(self.model).forward).parameters

@@ -9,7 +9,7 @@ from torch import Tensor
 from .sampling import Draw, Processor, Warped, warp
 from .sampling_params import SamplingParams, is_stateless
 
-_BANNED = torch.finfo(torch.float32).min
+BANNED = torch.finfo(torch.float32).min
 
 
 def pick_tokens(
@@ -25,18 +25,7 @@ def pick_tokens(
     The tensors are float32 [rows, vocabulary]. `contrasted` is None where no rule applies, and `unmasked` is
     the same before the mask. Nothing here waits for the device.
     """
-    if contrasted is None:
-        scores = plain = _process(params.processors, ids, logits)
-    elif not params.processors:
-        scores, plain = contrasted, logits
-    else:
-        if params.stateful:
-            scores, plain = _process_once(params.processors, ids, logits, unmasked)
-        else:
-            scores, plain = (_process(params.processors, ids, each) for each in (contrasted, logits))
-        # This also masks again what a processor has turned from −inf back into a number.
-        scores = scores.masked_fill(contrasted == -math.inf, -math.inf)
-        scores = torch.where(scores.amax(1, keepdim=True) > _BANNED, scores, plain)
+    scores, plain = process(params, ids, logits, contrasted, unmasked)
     plain_tokens, warped = plain.argmax(1), warp(params.warpers, ids, scores)
     if not params.greedy:
         return Draw(logits, params.generators).pick(warped), plain_tokens, warped
@@ -51,6 +40,23 @@ def pick_tokens(
                 best[row] - scores[row].gather(0, kept) <= margin, kept, tokens[row]
             )
     return tokens, plain_tokens, warped
+
+
+def process(
+    params: SamplingParams, ids: Tensor, logits: Tensor, contrasted: Tensor | None, unmasked: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the scores and the main logits after the processors. A row with no token left is plain."""
+    if contrasted is None:
+        return (plain := _process(params.processors, ids, logits)), plain
+    if not params.processors:
+        return contrasted, logits
+    if params.stateful:
+        scores, plain = _process_once(params.processors, ids, logits, unmasked)
+    else:
+        scores, plain = (_process(params.processors, ids, each) for each in (contrasted, logits))
+    # This also masks again what a processor has turned from −inf back into a number.
+    scores = scores.masked_fill(contrasted == -math.inf, -math.inf)
+    return torch.where(scores.amax(1, keepdim=True) > BANNED, scores, plain), plain
 
 
 def _process(processors: Sequence[Processor], ids: Tensor, scores: Tensor) -> Tensor:
@@ -75,5 +81,5 @@ def _process_once(
             scores, plain = processor(ids, scores), processor(ids, plain)
         else:
             scores = processor(ids, scores)
-            plain = plain.masked_fill(scores <= _BANNED, -math.inf)
+            plain = plain.masked_fill(scores <= BANNED, -math.inf)
     return scores, torch.where((unmasked == logits).all(1, keepdim=True), scores, plain)

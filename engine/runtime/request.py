@@ -1,10 +1,11 @@
 """One answer that is being decoded: its branches, the rule for its next step, and its steps so far."""
 
+import copy
 import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, repeat
+from itertools import pairwise, repeat, tee
 
 import torch
 from torch import Tensor
@@ -13,8 +14,9 @@ from ..methods.plan import Chance, Plan
 from ..prompts.prompt import Prompt
 from ..rules import Decision, Hesitation, Row
 from ..workers.worker import Usage
+from .detokenizer import Detokenizer
 from .job import Branch
-from .reply import FinishReason, Stats, Step, Timings
+from .reply import FinishReason, Reply, Stats, Step, Timings
 
 
 @dataclass
@@ -27,11 +29,13 @@ class StepScores:
     """The scores after the contrast and the mask, if the sampler needs them and they may differ."""
     unmasked: Tensor | None = None
     """The same without the mask, if a caller's processor has to see them."""
+    states: Tensor | None = None
+    """[layers, hidden]: the outputs of the layers that the plan's score function reads."""
 
     def detached(self) -> "StepScores":
         """Returns a copy that outlives the next pass."""
-        dense = (None if scores is None else scores.clone() for scores in (self.contrasted, self.unmasked))
-        return StepScores({branch: row.clone() for branch, row in self.logits.items()}, *dense)
+        rest = (None if x is None else x.clone() for x in (self.contrasted, self.unmasked, self.states))
+        return StepScores({branch: row.clone() for branch, row in self.logits.items()}, *rest)
 
 
 class Request:
@@ -47,11 +51,15 @@ class Request:
         usage: Usage,
     ) -> None:
         self.plan, self.max_new, self.usage = plan, max_new, usage
-        self.branches = [Branch(p, list(p.ids), len(p.ids) + max_new - 1, usage) for p in prompts]
-        self.main = self.branches[0]
-        self.names = {branch: v.name for branch, v in zip(self.branches, plan.variants, strict=True)}
         self.trigger = None if isinstance(plan.trigger, Chance) else plan.trigger
+        self._layers = (*(self.trigger.layers if isinstance(self.trigger, Hesitation) else ()), *plan.layers)
         self.steps: list[Step] = []
+        self._adopt(
+            [
+                Branch(p, list(p.ids), len(p.ids) + max_new - 1, usage, edit=plan.edit if p.images else None)
+                for p in prompts
+            ]
+        )
         self.finish_reason: FinishReason | None = None
 
         self.fed: list[Branch] = []
@@ -59,7 +67,6 @@ class Request:
         self.awaits_probes = False
         self.scores = StepScores({})
         self.decision: Decision | None = None
-        self.logprobs: tuple[float, dict[int, float], dict[str, float]] | tuple[()] = ()
 
         self._chances = chances(plan, seed)
         self._riding = False
@@ -70,9 +77,21 @@ class Request:
     def begin_step(self) -> None:
         """Settles what the host knows of the next step: whether the rule can apply, and its weights."""
         self.ruled = next(self._chances) and not self.plan.is_plain
-        pairs = zip(self.branches[1:], self.plan.contrasts, strict=True) if self.ruled else ()
-        self.weights = {branch: a for branch, contrast in pairs if (a := contrast.at(len(self.steps) + 1))}
-        self.main.layers = self.trigger.layers if isinstance(self.trigger, Hesitation) else ()
+        step, others = len(self.steps) + 1, self.branches[1:] if self.ruled else []
+        weights = repeat(1.0) if self.plan.score else (contrast.at(step) for contrast in self.plan.contrasts)
+        self.weights = {branch: a for branch, a in zip(others, weights, strict=False) if a}
+
+    def fork(self) -> "Request":
+        """Returns a copy in the middle of the same step, whose branches have no KV yet."""
+        twin = copy.copy(self)
+        twin._adopt(
+            [Branch(b.prompt, list(b.tokens), b.max_length, b.usage, edit=b.edit) for b in self.branches]
+        )
+        twins = dict(zip(self.branches, twin.branches, strict=True))
+        twin.scores = StepScores({twins[branch]: row for branch, row in self.scores.logits.items()})
+        twin.steps, twin._times = list(self.steps), list(self._times)
+        self._chances, twin._chances = tee(self._chances)
+        return twin
 
     def due(self, packs: bool) -> list[Branch]:
         """Contrast branches join the main one if every step needs them, or once they cost little."""
@@ -94,7 +113,9 @@ class Request:
         if not self.ruled:
             return Row(main)
         scale = self.decision.weight if self.awaits_probes and self.decision else 1.0
-        contrasts = tuple((b.row, scale * self.weights[b]) for b in self.fed if b is not self.main)
+        contrasts = tuple(
+            (b.row, scale * self.weights[b]) for b in self.fed if b is not self.main and not plan.score
+        )
         hysteresis, trigger = (
             plan.hysteresis if greedy else None,
             None if self.awaits_probes else self.trigger,
@@ -107,14 +128,20 @@ class Request:
             decision = first._replace(token=decision.token, invalid=first.invalid or decision.invalid)
         self.decision, self.awaits_probes = decision, self.may_probe and decision.contested
 
-    def append(self, text: str) -> Step:
+    def choose(self, token: int, plain_token: int) -> None:
+        """Replaces the fused step's tokens by those that were picked in torch."""
+        assert self.decision
+        self.decision = self.decision._replace(token=token, plain_token=plain_token)
+
+    def append(self, text: str, logprobs: int | None) -> Step:
         """Adds the decided token to the answer and to every branch."""
         decision = self.decision
         assert decision
         triggered, weight = (decision.triggered, decision.weight) if self.ruled else (False, 0.0)
         signal = decision.signal if self.trigger else None
+        likelihoods = () if logprobs is None else self._logprobs(decision.token, logprobs)
         self.steps.append(
-            Step(decision.token, decision.plain_token, triggered, weight, signal, text, *self.logprobs)
+            Step(decision.token, decision.plain_token, triggered, weight, signal, text, *likelihoods)
         )
         for branch in self.branches:
             branch.tokens.append(decision.token)
@@ -122,11 +149,34 @@ class Request:
         self.scores = StepScores({})
         return self.steps[-1]
 
-    def stats(self) -> Stats:
+    def reply(self, texts: Detokenizer) -> Reply:
+        assert self.finish_reason
         (began, _), (first, _), *_ = self._times
         steps = [later - earlier for earlier, later in pairwise(at - spent for at, spent in self._times[1:])]
-        rate = sum(step.triggered for step in self.steps) / len(self.steps)
-        return stats(self.usage, rate, first - began, self._times[-1][0] - began, steps)
+        tokens, rate = (
+            [s.token_id for s in self.steps],
+            sum(s.triggered for s in self.steps) / len(self.steps),
+        )
+        measured = stats(self.usage, rate, first - began, self._times[-1][0] - began, steps)
+        return Reply(texts.whole(tokens), tokens, self.finish_reason, self.steps, measured)
+
+    def _adopt(self, branches: list[Branch]) -> None:
+        self.branches, self.main = branches, branches[0]
+        self.main.layers = self._layers
+        self.names = {
+            branch: variant.name for branch, variant in zip(branches, self.plan.variants, strict=True)
+        }
+
+    def _logprobs(self, token: int, k: int) -> tuple[float, dict[int, float], dict[str, float]]:
+        rows = torch.stack(list(self.scores.logits.values())).float().log_softmax(1)
+        chosen = rows[:, token].tolist()
+        values, tokens = rows[0].topk(min(k, rows.shape[1]))
+        top = sorted(zip(tokens.tolist(), values.tolist(), strict=True), key=lambda pair: (-pair[1], pair[0]))
+        return (
+            chosen[0],
+            dict(top),
+            dict(zip(map(self.names.__getitem__, self.scores.logits), chosen, strict=True)),
+        )
 
 
 def stats(usage: Usage, trigger_rate: float, first_token: float, total: float, steps: list[float]) -> Stats:

@@ -47,7 +47,7 @@ class SamplingParams:
     stateful: bool
     """Whether a processor may keep state."""
     dense: bool
-    """Whether torch has to pick from whole rows of scores, in place of the fused step."""
+    """Whether they need whole rows of scores."""
 
     @classmethod
     def of(

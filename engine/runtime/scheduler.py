@@ -97,6 +97,8 @@ class Scheduler:
             job.keep([])
             job.done = True
         for job in self.running:
+            while job.forks:
+                self._fork(*job.forks.pop())
             self._release(job.dropped)
             job.dropped.clear()
         self.running = [job for job in self.running if not job.done]
@@ -190,14 +192,25 @@ class Scheduler:
         if branch.features and not self.worker.capabilities.packs and prompt.images:
             inputs = {**inputs, **prompt.images.inputs}
         positions = self.worker.positions(prompt)
-        branch.id = next(number for number in count(1) if number not in self._started)
-        self._started[branch.id] = branch
+        self._number(branch)
         self._new[branch] = NewBranch(
             branch.id, branch.cached, positions, parent.id if parent else None, inputs
         )
         usage.reused_tokens += branch.cached
         usage.prefill_tokens += len(prompt.ids) - branch.cached
         return True
+
+    def _fork(self, child: Branch, parent: Branch) -> None:
+        """A child whose parent has no KV starts as any other branch does."""
+        if parent.id:
+            self._number(child)
+            self.cache.fork(child, parent)
+            self.worker.fork(parent.id, child.id, parent.cached)
+            child.cached, child.prefilling = parent.cached, parent.prefilling
+
+    def _number(self, branch: Branch) -> None:
+        branch.id = next(number for number in count(1) if number not in self._started)
+        self._started[branch.id] = branch
 
     def _feed(self, job: Job, branch: Branch, end: int, schedule: _Schedule) -> None:
         self.cache.extend(branch, end)
@@ -261,6 +274,18 @@ def _spans(branch: Branch, start: int, cuts: Mapping[int, bool]) -> list[Span]:
         layers = branch.layers if rows else ()
         tokens = branch.tokens[begin:end]
         spans.append(
-            Span(branch.id, begin, tokens, branch.slots, rows, layers, features, images, cuts.get(end, False))
+            Span(
+                branch.id,
+                begin,
+                tokens,
+                branch.slots,
+                rows,
+                layers,
+                features,
+                images,
+                cuts.get(end, False),
+                branch.edit,
+                len(branch.prompt.ids) - 1,
+            )
         )
     return spans

@@ -1,5 +1,6 @@
 """Turns what a caller asks into jobs. Everything is read here, so later changes to it cannot reach a job."""
 
+import copy
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ..methods.plan import Method
 from ..methods.registry import AnyMethod, MethodLike, resolve
 from ..prompts.sources import Chat, Source
 from ..workers.worker import Usage
+from .beam_search import BeamSearch
 from .candidates import Candidates, token_forms
 from .choice import Aggregate, Scoring
 from .core import EngineCore
@@ -38,6 +40,8 @@ class Task:
     aggregate: Aggregate = "logsumexp"
     options: Mapping[str, Any] | None = None
     """Its own options, as `Engine.chat` takes them. Each replaces the call's option of that name."""
+    fields: Mapping[str, Any] | None = None
+    """What its method sees as `context.fields`."""
 
 
 class TaskReader:
@@ -58,20 +62,19 @@ class TaskReader:
         if not isinstance(own, Mapping) or "streamer" in own:
             raise InputError("a task's options must be a dict of the options of chat, without a streamer")
         method, given = resolve(task.method), {**self._given, **own}
+        fields = copy.deepcopy(dict(task.fields or {}))
         keywords = [given.get(name) for name in PROMPT_OPTIONS]
         if task.candidates is not None:
             refuse_generation_options(own)
             source = Chat(reader, task.messages, *keywords)
             forms = token_forms(task.candidates, lambda text: reader.codec.encode(reader.codec.escape(text)))
-            return Scoring(source, method, forms, task.aggregate, task.seed, limits, began)
+            return Scoring(source, method, forms, task.aggregate, task.seed, fields, limits, began)
         options = self._parse(given) if own else self._options
         source = Chat(reader, task.messages, *keywords)
         ids = torch.tensor([source.given.ids], device=options.device)
-        row, shared = (
-            (source, method, options.seed(task.seed, self._lone)),
-            not (self._lone or "logits_processor" in own),
-        )
-        job = _generation([row], options, ids, torch.ones_like(ids), limits, began, shared)
+        question = Question(source, method, options.seed(task.seed, self._lone), Usage(), fields)
+        shared = not (self._lone or "logits_processor" in own)
+        job = _generation([question], options, ids, torch.ones_like(ids), limits, began, shared)
         _show_prompt(options, ids)
         return job
 
@@ -95,11 +98,12 @@ def jobs_for_tokens(
     check("seed", seed, Seed | None)
     if options.logprobs is not None and not (options.config.return_dict_in_generate or options.on_step):
         raise InputError("logprobs are in the output's replies, so they need return_dict_in_generate=True")
-    copies = options.config.num_return_sequences
+    config = options.config
+    copies = 1 if config.num_beams > 1 else config.num_return_sequences
     rows = [
-        (source, method, options.seed(seed, len(sources) * copies == 1, copy))
+        Question(source, method, options.seed(seed, len(sources) * copies == 1, number), Usage(), {})
         for source, method in zip(sources, methods, strict=True)
-        for copy in range(copies)
+        for number in range(copies)
     ]
     given, mask = (
         options.inputs[name].repeat_interleave(copies, 0) for name in ("input_ids", "attention_mask")
@@ -109,7 +113,7 @@ def jobs_for_tokens(
     groups = [slice(start, start + size) for start in range(0, len(rows), size)]
     jobs = [_generation(rows[some], options, ids[some], mask[some], limits, began, False) for some in groups]
     _show_prompt(options, given)
-    return given, jobs
+    return given.repeat_interleave(config.num_return_sequences // copies, 0), jobs
 
 
 def refuse_generation_options(options: Mapping[str, Any]) -> None:
@@ -118,7 +122,7 @@ def refuse_generation_options(options: Mapping[str, Any]) -> None:
 
 
 def _generation(
-    rows: Sequence[tuple[Source, AnyMethod, int | None]],
+    questions: Sequence[Question],
     options: GenerationOptions,
     ids: Tensor,
     mask: Tensor,
@@ -126,20 +130,20 @@ def _generation(
     began: float,
     shared: bool,
 ) -> Generation | GatedGeneration:
-    questions = [
-        Question(source, how, seed, Usage()) for source, how, seed in rows if isinstance(how, Method)
-    ]
-    if len(questions) == len(rows):
-        return Generation(questions, options, ids, mask, limits, began, shared)
-    (source, gate, seed), usage = rows[0], Usage()
-    if len(rows) > 1 or not isinstance(gate, GatedTPCD):
-        names = ", ".join(options.callbacks)
-        raise InputError(f"{names}: a gated method takes this for one row at a time, not for a batch")
+    first, beams = questions[0], options.config.num_beams > 1
+    gated = any(isinstance(question.method, GatedTPCD) for question in questions)
+    if len(questions) > 1 and (gated or beams):
+        names, taker = ", ".join(options.callbacks), "a gated method" if gated else "beam search"
+        raise InputError(f"{names}: {taker} takes this for one row at a time, not for a batch")
+    if not isinstance(first.method, GatedTPCD):
+        return (BeamSearch if beams else Generation)(questions, options, ids, mask, limits, began, shared)
+    if beams:
+        raise InputError("num_beams: a gate compares greedy or sampled answers; use tpcd without its gate")
 
     def stream(method: Method) -> Generation:
-        return Generation([Question(source, method, seed, usage)], options, ids, mask, limits, began, True)
+        return Generation([first._replace(method=method)], options, ids, mask, limits, began, True)
 
-    return GatedGeneration(gate, source.query, stream, began)
+    return GatedGeneration(first.method, first.source.query, stream, began)
 
 
 def _show_prompt(options: GenerationOptions, ids: Tensor) -> None:

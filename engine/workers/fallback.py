@@ -94,15 +94,29 @@ class TransformersWorker:
         read = [(logits[-span.rows :], states) for span, logits, states in fed if span.rows]
         if not read:
             return None
-        lens = None
+        lens = stacked = None
         if batch.layers:
             like = next(states for _, states in read if states is not None)[:, :1]
             every = [like.expand(-1, len(rows), -1) if states is None else states for rows, states in read]
-            lens = self._taps.lens(torch.cat(every, dim=1))
-        output = Output(torch.cat([rows for rows, _ in read]).to(self._view.device), lens, batch.layers)
+            stacked = torch.cat(every, dim=1)
+            lens = self._taps.lens(stacked)
+        output = Output(
+            torch.cat([rows for rows, _ in read]).to(self._view.device),
+            lens,
+            batch.layers,
+            stacked,
+            self._taps.head,
+        )
         if stage:
             stage.bind(output)()
         return output
+
+    def fork(self, parent: int, child: int, cached: int) -> None:
+        state = self._branches[parent]
+        new = state.new._replace(id=child, cached=cached)
+        self._branches[child] = _BranchState(
+            new, list(state.tokens), state.positions, copy.deepcopy(state.cache)
+        )
 
     def release(self, branch: int) -> None:
         self._branches.pop(branch, None)

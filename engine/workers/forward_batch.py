@@ -1,12 +1,12 @@
 """What the scheduler hands a worker for one forward pass. It is plain data, and can be pickled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..rules import Lens
+from ..rules import AttentionEdit, Lens
 
 
 @dataclass(eq=False)
@@ -56,9 +56,12 @@ class Span(NamedTuple):
     """The decoder layers whose outputs are wanted for those rows."""
     features: Features | None = None
     image_positions: Sequence[int] = ()
-    """Where the branch's image tokens stand, which `features` are for."""
+    """Where the branch's image tokens stand, which `features` and `edit` are for."""
     checkpoint: bool = False
     """Whether another branch will start from the cache as it is after this span."""
+    edit: AttentionEdit | None = None
+    edit_start: int = 0
+    """The position of the first token whose query is edited, which is the prompt's last."""
 
 
 @dataclass
@@ -74,6 +77,10 @@ class ForwardBatch:
     """Whether every request in it is starting a branch, so that none waits for an ordinary step."""
 
 
+Head = Callable[[Tensor, bool], Tensor]
+"""Returns the float32 logits of some layers' outputs [rows, hidden], through the final norm or without it."""
+
+
 class Output(NamedTuple):
     """One row for each that the spans ask for, in their order. It is valid until the worker's next pass."""
 
@@ -82,3 +89,6 @@ class Output(NamedTuple):
     lens: Lens | None
     """Its states hold the outputs of `layers`."""
     layers: tuple[int, ...]
+    states: Tensor | None = None
+    """[layers, rows, hidden]: the same outputs, as `head` takes them."""
+    head: Head | None = None

@@ -74,6 +74,12 @@ class FusedWorker:
         assert self._executor
         return self._executor.run(_pack(batch.spans), batch.layers, stage, self._invariant and batch.prefill)
 
+    def fork(self, parent: int, child: int, cached: int) -> None:
+        self._branches[child], self._mapped[child] = (
+            self._branches[parent]._replace(id=child, cached=cached),
+            0,
+        )
+
     def release(self, branch: int) -> None:
         self._branches.pop(branch, None)
 

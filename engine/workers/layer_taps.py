@@ -24,7 +24,7 @@ class LayerTaps:
         layers = next(
             (m for m in text.modules() if isinstance(m, nn.ModuleList) and len(m) == self._depth), None
         )
-        self._norm = next((getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name)), None)
+        self._norm: Any = next((getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name)), None)
         self._wanted: Sequence[int] = ()
         self._rows = 0
         self._recorded: dict[int, Tensor] = {}
@@ -34,34 +34,43 @@ class LayerTaps:
             self._layers[at].register_forward_hook(partial(self._record, at))
 
     def run(self, forward: Callable[..., Any], layers: Sequence[int], rows: int) -> tuple[Any, Tensor]:
-        """Returns a pass's output, and these layers' normalised outputs as [layers, last rows, hidden]."""
+        """Returns a pass's output, and these layers' outputs as [layers, last rows, hidden]."""
         if self._norm is None:
             raise InputError(
-                f"hesitation needs the final norm of {type(self._view.model.get_decoder()).__name__}; "
+                f"reading a layer needs the final norm of {type(self._view.model.get_decoder()).__name__}; "
                 "use another trigger or method"
             )
-        if not self._layers:  # the hooks cannot be reached, so transformers has to collect the states
-            output = forward(output_hidden_states=True)
-            *inner, last = (state[0, -rows:] for state in output.hidden_states)
-            states = [
-                self._norm(inner[at + 1 - self._depth]) if at + 1 < self._depth else last for at in layers
-            ]
-            return output, torch.stack([state.to(last) for state in states])
         self._wanted, self._rows = layers, rows
+        # Where the layers' hooks cannot be reached, transformers collects the states. It gives the last one
+        # only after the norm, so that is caught on its way into the norm.
+        catch = None if self._layers else self._norm.register_forward_pre_hook(self._record_last)
         try:
-            output = forward(output_hidden_states=False)
-            states = [self._recorded[at].to(self._view.device) for at in layers]
+            output = forward(output_hidden_states=not self._layers)
+            inner = () if self._layers else output.hidden_states[-self._depth : -1]
+            self._recorded |= {
+                at: state[0, -rows:] for at, state in enumerate(inner, self._depth - 1 - len(inner))
+            }
+            return output, torch.stack([self._recorded[at].to(self._view.device) for at in layers])
         finally:
             self._wanted, self._recorded = (), {}
-        return output, self._norm(torch.stack(states))
+            if catch:
+                catch.remove()
+
+    def head(self, states: Tensor, norm: bool) -> Tensor:
+        logits: Tensor = self._view.model.get_output_embeddings()(self._norm(states) if norm else states)
+        return logits.to(self._view.device, torch.float32)
 
     def lens(self, states: Tensor) -> Lens:
         head, device = self._view.model.get_output_embeddings(), self._view.device
+        states = self._norm(states)
         plain = type(head) is nn.Linear and type(head.weight.data) is Tensor and not foreign_code(head)
         if plain and head.weight.device == device:
             return Lens(states.to(device), head.weight, head.bias)
         # An adapted, hooked or quantised head has no rows to read.
         return Lens(head(states).to(device), None)
+
+    def _record_last(self, norm: nn.Module, inputs: Any) -> None:
+        self._record(self._depth - 1, norm, inputs, inputs[0])
 
     def _record(self, at: int, module: nn.Module, inputs: Any, output: Any) -> None:
         """Also stands in for the next layer, since Mllama skips some layers when there is no image."""

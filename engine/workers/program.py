@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..ops.contract import Attention, Backend, Launch, Packing, Span
+from ..ops.contract import Attention, Backend, Launch, Packing, Span, bucket
 from ..rules import Lens
 from .decoder import Decoder
 from .forward_batch import Output
@@ -122,7 +123,13 @@ class Readout:
         stage: Stage | None,
     ) -> None:
         self.taps = dict(zip(layers, states, strict=True))
-        self.output = Output(logits, Lens(states, *decoder.head, *decoder.norm), layers)
+        self.output = Output(
+            logits,
+            Lens(states, *decoder.head, *decoder.norm),
+            layers,
+            states,
+            partial(_head, decoder, backend),
+        )
         self._launches: list[Launch] = [
             backend.norm_project(states[-1], decoder.norm, [decoder.head], logits)
         ]
@@ -132,3 +139,13 @@ class Readout:
     def run(self) -> None:
         for launch in self._launches:
             launch()
+
+
+def _head(decoder: Decoder, backend: Backend, states: Tensor, norm: bool) -> Tensor:
+    padded = F.pad(states, (0, 0, 0, bucket(len(states), backend) - len(states)))
+    logits = padded.new_zeros(len(padded), len(decoder.head.weight))
+    if norm:
+        backend.norm_project(padded, decoder.norm, [decoder.head], logits)()
+    else:
+        backend.project_add(padded.to(decoder.head.weight.dtype), decoder.head, logits)()
+    return logits[: len(states)]

@@ -83,6 +83,9 @@ class Worker(Protocol):
     def run(self, batch: ForwardBatch, stage: Stage | None) -> Output | None:
         """Runs one forward pass, then the stage. Returns None if no span asks for a row."""
 
+    def fork(self, parent: int, child: int, cached: int) -> None:
+        """Starts a branch from all the `cached` tokens that another has now."""
+
     def release(self, branch: int) -> None:
         """Forgets a branch."""
 

@@ -232,9 +232,11 @@ def test_finish_reasons(engine, plain):
 @pytest.mark.parametrize(
     "options",
     [
-        {"num_beams": 2},
+        {"num_beams": 2, "do_sample": True},
+        {"num_beam_groups": 2, "num_beams": 2},
         {"penalty_alpha": 0.6},
-        {"guidance_scale": 2.0},
+        {"guidance_scale": 2.0, "method": "vcd"},
+        {"negative_prompt_ids": torch.ones(1, 1, dtype=torch.long)},
         {"prompt_lookup_num_tokens": 3},
         {"output_hidden_states": True},
         {"output_attentions": True},

@@ -38,7 +38,7 @@ def user(*parts):
 BAD = {
     "No such file": {"messages": zoo.conversation("What?", "missing.jpg")},
     "not in an image format": {"messages": zoo.conversation("What?", b"junk")},
-    "unknown method 'dola'; choose from plain": {"method": "dola"},
+    "unknown method 'opera'; choose from plain": {"method": "opera"},
     "max_tokens is not an option": {"max_tokens": 3},
     "no option 'do_split'": {"processor_kwargs": {"do_split": False}},
     "temperature": {"do_sample": True, "temperature": -1.0},

@@ -55,7 +55,7 @@ def test_bad_tensors_are_named(changes, message):
         (Row(0, ((3, 1.0),)), "contrast row 3"),
         (Row(0, trigger=Hesitation((0, 1, 3))), "lens layer 3"),
         (Row(0, ((0, math.nan),)), "weight is nan"),
-        (Row(0, ((0, -1.0),)), "weight is -1"),
+        (Row(0, ((0, -math.inf),)), "weight is -inf"),
         (Row(0, beta=1.5), "beta is 1.5"),
         (Row(0, plausible_k=0), "plausible_k is 0"),
         (Row(0, hysteresis=-0.1), "hysteresis"),
