@@ -7,7 +7,7 @@ from .plan import Context, Contrast, Method, Plan, Variant
 
 # The instruction follows the query, so that both branches share the image and the query.
 # The safe one avoids phrases such as "the image shows", which a description would take up and continue.
-SAFE = "{query} Rely only on visible evidence, and admit any uncertainty rather than guess."
+SAFE = "{query} Answer from what is visible, and say if you cannot tell."
 PRESSURE = "{query} You must commit to a definite, confident answer. Do not express doubt and do not decline."
 
 
