@@ -62,7 +62,7 @@ typecheck: $(VENV)/.installed
 # rest. REHEARSE=1 takes the same steps without CUDA, on the tiny shape and Triton's interpreter.
 PARTS ?= $(GPU_PARTS)
 OUT ?= build/gpu-check
-GPU_PARTS := kernel-tests engine-tests kernels llava qwen compiled batch memory
+GPU_PARTS := kernel-tests engine-tests kernels default llava qwen compiled batch memory
 rehearsing = $(filter 1,$(REHEARSE))
 gpu_python = HF_HUB_OFFLINE=1 TRITON_INTERPRET=$(if $(rehearsing),1,0) $(PYTHON) -P
 gpu_tests = $(gpu_python) -m pytest -q -m "not weights" --junitxml="$(OUT)/$(1).xml"
@@ -70,17 +70,21 @@ gpu_latency = $(gpu_python) -m contrafuse.bench latency -o "$(OUT)/$(1).json" $(
 	$(if $(rehearsing),--shape tiny --new-tokens 2 --rounds 1,--shape $(2) --device cuda)
 gpu_batch = $(call gpu_latency,batch-$(1),llava-1.5-7b,--backend $(1) --method tpcd --peer loop \
 	--batch $(if $(rehearsing),2,32) --no-memory)
-both := --backend triton --backend auto
+gpu_default = TRITON_CACHE_DIR="$$compiled" $(call gpu_latency,default-$(1),llava-1.5-7b,--method tpcd \
+	--peer none --rounds 1 --no-memory) && grep -q '"$(if $(rehearsing),native,triton) backend' "$(OUT)/default-$(1).json"
+both := --backend auto --backend torch
 sweep = --rounds 2 --no-memory $(if $(rehearsing),--method plain --method tpcd)
 
 part.kernel-tests = $(call gpu_tests,kernel-tests) tests/ops tests/triton_kernels
 part.engine-tests = $(call gpu_tests,engine-tests) tests/engine tests/workers tests/runtime
 part.kernels = $(gpu_python) -m contrafuse.bench kernels -o "$(OUT)/kernels.json" $(if $(rehearsing),--tiny)
+# In the second run every kernel is compiled already, so its wrap_s is the self-check's own time.
+part.default = compiled=$$(mktemp -d) && $(call gpu_default,cold) && $(call gpu_default,warm) && rm -r "$$compiled"
 part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(both) $(sweep) --peer generate --peer loop)
-part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,--backend triton $(sweep) --peer loop)
-part.compiled = $(call gpu_latency,compiled,llava-1.5-7b,--backend triton --peer batched --peer compiled \
+part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,$(sweep) --peer loop)
+part.compiled = $(call gpu_latency,compiled,llava-1.5-7b,--peer batched --peer compiled \
 	--method tpcd --method vcd --method icd --no-memory)
-part.batch = $(call gpu_batch,triton) && $(call gpu_batch,auto)
+part.batch = $(call gpu_batch,auto) && $(call gpu_batch,torch)
 part.memory = $(call gpu_latency,memory,llava-1.5-7b,$(both) --peer generate --rounds 1 \
 	--method plain --method tpcd --method vcd --method htdc --trigger-rate 20)
 

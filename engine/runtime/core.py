@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -46,6 +47,9 @@ class EngineCore:
         )
         self.scheduler = Scheduler(*self._build(), max_batch)
         self.driver = Driver(self.scheduler, input_device(model))
+        # A cycle would keep a dropped engine's KV and weights on the device until the next collection.
+        core = weakref.ref(self)
+        self.scheduler.rescue = lambda error: (alive := core()) is not None and alive._step_down(error)
 
     def refresh(self) -> None:
         """Builds the worker again if the model has changed, which drops every cache."""
@@ -71,6 +75,13 @@ class EngineCore:
                 processor, self.limits.image_token, self.limits.context, self._pixel_bytes
             )
         return reader
+
+    def _step_down(self, error: Exception) -> bool:
+        """A new size can still fail to compile or capture. Only a fused pass is all our own code."""
+        if self.scheduler.worker.name != "fused" or not self._ladder.step_down(error):
+            return False
+        self._rebuild()
+        return True
 
     def _rebuild(self) -> None:
         # The old KV goes first, so that the new budget counts its memory as free.

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,6 +43,8 @@ class Scheduler:
     def __init__(self, worker: Worker, sampler: Sampler, max_batch: int) -> None:
         self.worker, self.sampler, self.max_batch = worker, sampler, max_batch
         self.cache = kv_cache_for(worker.capabilities)
+        self.rescue: Callable[[Exception], bool] = lambda error: False
+        """Takes a failed pass's error, and returns whether it has moved the jobs to another worker."""
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self._aborted: deque[Job] = deque()
@@ -68,7 +70,13 @@ class Scheduler:
             if schedule.starts:
                 batch = self._batch(schedule)
                 stage = self.sampler.prepare(schedule.ready, batch)
-                if (output := self.worker.run(batch, stage)) and stage:
+                try:
+                    output = self.worker.run(batch, stage)
+                except Exception as error:
+                    if self.rescue(error):
+                        return ended + self.retire()
+                    raise
+                if output and stage:
                     self.sampler.sample(schedule.ready, stage, output)
         except Exception as error:
             self._recover(list(schedule.fed), error)

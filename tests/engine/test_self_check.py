@@ -444,3 +444,57 @@ def test_it_leaves_no_trace(gpu, monkeypatch, request, fails):
         for one in (engine, cf.Engine(model, processor, backend=TORCH))
     )
     assert replace(ours, timings=None) == replace(theirs, timings=None)
+
+
+def after_the_check(errors):
+    """Raises each error once, in passes of a size that the check does not have."""
+
+    def fault(launch, *arguments):
+        if errors and len(arguments[-1]) not in (1, 2, 16, 192):
+            raise errors.pop()
+        launch()
+
+    return fault
+
+
+def test_a_size_that_fails_to_compile_after_the_check(gpu, caplog):
+    gpu.plant("attend", after_the_check([RuntimeError("ptxas failed") for _ in range(2)]))
+    engine = gpu.engine()
+    assert engine.backend == TRITON
+    assert_answers(engine)
+    assert engine.backend == gpu.engine().backend == TORCH
+    assert ["ptxas failed" in warning for warning in warnings_in(caplog)] == [True, True]
+    assert_nothing_held(engine)
+
+
+def test_a_capture_that_raises_after_the_check(gpu, caplog):
+    engine = gpu.engine()
+    gpu.plant_graphs(Uncapturing)
+    assert_answers(engine)
+    assert (engine.backend, len(warnings_in(caplog))) == (NO_GRAPHS, 1)
+
+
+def test_a_device_that_is_left_unusable_after_the_check(gpu, monkeypatch):
+    engine = gpu.engine()
+    gpu.plant_graphs(Uncapturing)
+    monkeypatch.setattr(torch, "rand", raising(RuntimeError("Offset increment outside graph capture")))
+    with pytest.raises(RuntimeError, match='backend="torch"'):
+        engine.chat(MESSAGES, max_new_tokens=4)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), ValueError("keyword_k is 300")])
+def test_a_later_fault_that_is_not_the_backends(gpu, error):
+    gpu.plant("attend", after_the_check([error]))
+    engine = gpu.engine()
+    with pytest.raises(type(error)):
+        engine.chat(MESSAGES, max_new_tokens=2)
+    assert_answers(engine)
+    assert engine.backend == TRITON
+
+
+def test_an_explicit_triton_never_steps_down(gpu):
+    gpu.plant_graphs(Uncapturing)
+    engine = gpu.engine(backend=TRITON)
+    with pytest.raises(RuntimeError, match="stream is capturing"):
+        engine.chat(zoo.conversation("What?"), max_new_tokens=2)
+    assert engine.backend == TRITON
