@@ -83,15 +83,15 @@ class Engine:
 
     @property
     def backend(self) -> str:
-        return self._current().backend
+        return self._described().backend
 
     @property
     def runner(self) -> str:
-        return self._current().scheduler.worker.name
+        return self._described().scheduler.worker.name
 
     @property
     def runner_reason(self) -> str:
-        return self._current().reason
+        return self._described().reason
 
     def clear_cache(self) -> None:
         """Forgets pixels, image features and KV. Requests that are under way compute theirs again."""
@@ -245,6 +245,10 @@ class Engine:
         with closing(run_jobs(core.driver, jobs(), background)) as ended:
             for index, job in ended:
                 yield index, job if isinstance(job, Exception) else _result(job)
+
+    def _described(self) -> EngineCore:
+        """A callback may ask what runs its request, although it may not call the engine."""
+        return self._core if self._core.driver.in_callback else self._current()
 
     def _current(self) -> EngineCore:
         """Returns the core, brought up to date with the model. Each public call does this once."""

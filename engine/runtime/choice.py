@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Literal
 
 import torch
@@ -30,7 +31,6 @@ from .step_stage import within
 Aggregate = Literal["logsumexp", "max"]
 
 LOW_COVERAGE = 0.1
-_LONGEST_CHAIN = 16
 
 
 class Scoring(Job):
@@ -67,26 +67,27 @@ class Scoring(Job):
             limits.check(prompt, max(self._next_tokens, key=len))
         self._log_p: list[dict[Form, float]] = [{} for _ in self._prompts]
         """For each prompt, the log-probability of a prefix's last token after the others."""
-        self._unread: deque[tuple[int, Form, int]] = deque()
+        self._unread: deque[tuple[int, Form]] = deque()
         self._reading: dict[Branch, int] = {}
-        self._roots: list[Branch] = []
+        self._roots = [Branch(p, list(p.ids), len(p.ids), self._usage) for p in self._prompts]
+        """Each reads its prompt's last token, and keeps the prompt's KV for the branches after it."""
         self._trigger = None if isinstance(plan.trigger, Chance) else plan.trigger
+        self._roots[0].layers = self._trigger.layers if isinstance(self._trigger, Hesitation) else ()
         self._signal: float | None = None
         self._triggered = bool(plan.trigger or contrasts) and next(chances(plan, seed))
         self._weight = float(self._triggered)
         self._queue(range(len(self._prompts) if self._triggered and not self._trigger else 1))
 
     def due(self, worker: Capabilities) -> list[Branch]:
+        self._worker = worker
         if not self._reading:
-            rows = 0
-            while self._unread and rows < worker.max_rows and len(self._reading) < worker.max_branches:
-                which, prefix, count = self._unread.popleft()
-                tokens = [*self._prompts[which].ids, *prefix]
-                branch = Branch(self._prompts[which], tokens, len(tokens), self._usage, rows=count)
-                if len(prefix) + 1 == count:  # it reads the prompt's last token, and keeps the prompt's KV
-                    self._roots.append(branch)
-                    branch.layers = self._trigger.layers if isinstance(self._trigger, Hesitation) else ()
-                self._reading[branch], rows = which, rows + count
+            rows, after_root = 0, False
+            # A root comes with the next branch, since it must know at once that a branch forks from it.
+            while self._unread and (
+                after_root or (rows < worker.max_rows and len(self._reading) < worker.max_branches)
+            ):
+                which, branch = self._next_branch(max(worker.max_rows - rows, 1))
+                self._reading[branch], rows, after_root = which, rows + branch.rows, branch in self._roots
             self.keep(list(dict.fromkeys([*self._roots, *self._reading])))
         return list(self._reading)
 
@@ -104,6 +105,7 @@ class Scoring(Job):
             self._judge(output, self._roots[0].row)
         self._reading, self._elapsed = {}, time.perf_counter() - self._began
         self.finished = not self._unread
+        self.due(self._worker)  # the next branches take the place of these at once, in the scheduler's count
 
     def result(self) -> Choice:
         names, ran = list(self._forms), [log_p for log_p in self._log_p if log_p]
@@ -139,12 +141,18 @@ class Scoring(Job):
         )
 
     def _queue(self, prompts: range) -> None:
-        """Prefixes that each extend the one before are read from one branch."""
-        chains: list[tuple[Form, int]] = []
-        for prefix in sorted(self._next_tokens):
-            extends = chains and prefix[:-1] == chains[-1][0] and chains[-1][1] < _LONGEST_CHAIN
-            chains.append((prefix, chains.pop()[1] + 1 if extends else 1))
-        self._unread += ((which, *chain) for which in prompts for chain in chains)
+        self._unread += product(prompts, sorted(self._next_tokens))
+
+    def _next_branch(self, max_rows: int) -> tuple[int, Branch]:
+        """Returns a branch that reads the next prefixes, for as long as each extends the one before."""
+        (which, prefix), rows = self._unread.popleft(), 1
+        root = self._roots[which]
+        branch = Branch(root.prompt, [], 0, self._usage) if prefix else root
+        while rows < max_rows and self._unread and (longer := self._unread[0][1]) and longer[:-1] == prefix:
+            (_, prefix), rows = self._unread.popleft(), rows + 1
+        branch.tokens, branch.rows = [*root.prompt.ids, *prefix], rows
+        branch.max_length = len(branch.tokens)
+        return which, branch
 
     def _judge(self, output: Output, row: int) -> None:
         """Measures the trigger at the main prompt's last token, and queues the probes if it fires."""

@@ -62,7 +62,6 @@ class EngineCore:
                 self._stale = False
 
     def clear(self) -> None:
-        self.driver.require_usable()
         self.driver.between_steps(self.scheduler.clear)
         if self._reader:
             self._reader.clear()

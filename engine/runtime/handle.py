@@ -1,9 +1,11 @@
 """A request that runs in the background."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .driver import Driver
@@ -23,10 +25,10 @@ class Handle:
         self._driver = driver
         self._future: Future[Reply | Choice] = Future()
         self._first = self._last = _link()
-        self._future.add_done_callback(lambda future: driver.abort([job]) if future.cancelled() else None)
+        # A handle that is kept must not keep the job, which holds the request's pixels.
+        self._future.add_done_callback(partial(_abort_if_cancelled, driver, weakref.ref(job)))
         job.on_step, job.notifies_at_once = self._add, True
-        job.on_done = lambda: self._finish(job, result)
-        driver.add(job, background=True)
+        driver.add(job, on_done=partial(self._finish, job, result))
 
     def result(self, timeout: float | None = None) -> Reply | Choice:
         """Waits for the end. It raises the request's error, `CancelledError` or `TimeoutError`."""
@@ -42,6 +44,7 @@ class Handle:
 
     def __await__(self) -> Generator[Any, None, Reply | Choice]:
         """Cancelling the task that awaits cancels the request too."""
+        self._driver.require_usable()
         return asyncio.wrap_future(self._future).__await__()
 
     def __iter__(self) -> Iterator[Step]:
@@ -53,6 +56,7 @@ class Handle:
         self._raise_error()
 
     async def __aiter__(self) -> AsyncIterator[Step]:
+        self._driver.require_usable()
         link = self._first
         while (found := await asyncio.wrap_future(link)) and not self._future.cancelled():
             step, link = found
@@ -71,11 +75,17 @@ class Handle:
                 self._future.set_result(result())
             except Exception as error:
                 self._future.set_exception(error)
-        self._last.set_result(None)
+        if not self._last.done():
+            self._last.set_result(None)
 
     def _raise_error(self) -> None:
         if not self._future.cancelled():
             self._future.result()
+
+
+def _abort_if_cancelled(driver: Driver, job: Callable[[], Job | None], future: Future[Any]) -> None:
+    if future.cancelled() and (alive := job()):
+        driver.abort([alive])
 
 
 def _link() -> _Link:

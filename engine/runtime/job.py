@@ -34,7 +34,7 @@ class Branch:
 
     # The rest belongs to the scheduler.
     id: int = 0
-    """It is 0 until the branch starts, and again once it is released."""
+    """Its number in the worker, or 0 while it has no KV."""
     cached: int = 0
     slots: list[int] = field(default_factory=list)
     features: Features | None = None
@@ -51,9 +51,9 @@ class Job(ABC):
 
     def __init__(self, branches: Sequence[Branch], prompt_tokens: int) -> None:
         self.branches = list(branches)
-        """Those that may hold KV."""
+        """The branches that the job still needs, and that count against the KV cache."""
         self.dropped: list[Branch] = []
-        """Those that the scheduler has yet to release."""
+        """The branches that it has given up, and whose KV the scheduler has yet to free."""
         self.prompt_tokens = prompt_tokens
         self.answering = False
         """Whether it has given a token, so that somebody is waiting for the next."""
@@ -64,7 +64,6 @@ class Job(ABC):
         self.isolated = False
         """Whether it must run alone, because a pass that it shared has failed."""
         self.on_step: Callable[[Step], object] | None = None
-        self.on_done: Callable[[], object] | None = None
         self.notifications: deque[Callable[[], object]] = deque()
         """Calls of a streamer or of `on_step`, which its caller makes, so as to hold up nobody else."""
         self.notifies_at_once = False

@@ -54,6 +54,11 @@ class GenerationOptions:
             raise InputError(f"logprobs must be an integer from 0 to {MAX_LOGPROBS}, not {self.logprobs!r}")
         self.callbacks = {name: value for name in _CALLBACKS if (value := arguments.pop(name, None))}
         """The caller's own code. It expects to see the whole batch at every step."""
+        for name, value in {"on_step": self.on_step, **self.callbacks}.items():
+            if name in ("logits_processor", "stopping_criteria") and not isinstance(value, list | tuple):
+                raise InputError(f"{name} must be a list, not a {type(value).__name__}")
+            if name in ("on_step", "prefix_allowed_tokens_fn") and not (value is None or callable(value)):
+                raise InputError(f"{name} must be a function, not {value!r}")
         base = arguments.pop("generation_config", None)
         arguments["synced_gpus"] = arguments.get("synced_gpus") or None
         for name in ("max_new_tokens", "max_length", "num_return_sequences"):

@@ -68,7 +68,7 @@ class Request:
         self.begin_step()
 
     def begin_step(self) -> None:
-        """Settles what the host knows of the next step: whether the rule can apply, and its weights."""
+        """Works out whether the rule can apply at the next step, and with what weights."""
         self.ruled = next(self._chances) and not self.plan.is_plain
         pairs = zip(self.branches[1:], self.plan.contrasts, strict=True) if self.ruled else ()
         self.weights = {branch: a for branch, contrast in pairs if (a := contrast.at(len(self.steps) + 1))}

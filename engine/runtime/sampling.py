@@ -22,7 +22,7 @@ _ANONYMOUS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPL
 class Warped(NamedTuple):
     scores: Tensor
     tokens: Tensor | None = None
-    """Whose scores the columns are, if not every token's."""
+    """The token of each column, if the columns are not the whole vocabulary."""
 
     def widened(self, vocabulary: int) -> Tensor:
         if self.tokens is None:

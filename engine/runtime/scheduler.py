@@ -30,7 +30,7 @@ class _Schedule:
     ready: list[Job] = field(default_factory=list)
     """The jobs whose due branches the pass reads."""
     starting: dict[int, Usage] = field(default_factory=dict)
-    """The accounts that the pass's time is booked to, as start-up."""
+    """The usage of each request that the pass encodes or prefills for, by id."""
 
 
 class Scheduler:
@@ -135,7 +135,10 @@ class Scheduler:
         while len(running) > 1 and not self._fit(running):
             self._release(running[-1].branches)
             self.waiting.appendleft(running.pop())
-        while self.waiting and (not running or self._fit([*running, self.waiting[0]])):
+        while self.waiting:
+            self.waiting[0].due(self.worker.capabilities)  # a job may make its branches only when asked
+            if running and not self._fit([*running, self.waiting[0]]):
+                break
             running.append(self.waiting.popleft())
 
     def _fit(self, jobs: list[Job]) -> bool:
@@ -157,10 +160,12 @@ class Scheduler:
         """Feeds the job's due branches as far as the budget goes. Their last tokens go into one pass."""
         due = job.due(self.worker.capabilities)
         if any(branch.prefilling or len(branch.tokens) > branch.cached + 1 for branch in due):
+            # First come the prompts, as far as a cache could hold them.
             if not all(self._prefill(job, b, len(b.prompt.ids) - 1, schedule) for b in due):
                 return
             if job in schedule.fed and self.worker.capabilities.separate_prefill:
                 return
+            # Then each branch catches up, until only the tokens to be read are left.
             if not all(self._prefill(job, b, len(b.tokens) - b.rows, schedule) for b in due):
                 return
         if not job.answering:
@@ -177,7 +182,7 @@ class Scheduler:
         if not branch.id and not (schedule.tokens > 0 and self._start(job, branch, schedule)):
             return False
         least = 0 if branch.cached else self.cache.first_span(branch)
-        if branch.cached < goal >= least and schedule.tokens > 0:
+        if branch.cached < goal and least <= goal and schedule.tokens > 0:
             end = max(least, min(goal, branch.cached + schedule.tokens))
             schedule.tokens -= end - branch.cached
             self._feed(job, branch, end, schedule)
@@ -216,7 +221,7 @@ class Scheduler:
         branch.cached = end
 
     def _batch(self, schedule: _Schedule) -> ForwardBatch:
-        batch = ForwardBatch(slots=self.cache.slots, prefill=all(schedule.fed.values()))
+        batch = ForwardBatch(slots=self.cache.slots, prefill=any(schedule.fed.values()))
         row, counted = 0, set[int]()
         for branch, start in schedule.starts.items():
             batch.new += [self._new.pop(branch)] if branch in self._new else []
@@ -249,7 +254,7 @@ class Scheduler:
             branch.id, branch.features, branch.prefilling = 0, None, True
 
     def _restart(self) -> None:
-        """Empties the KV cache without trusting its books. Storage beyond the budget is given back."""
+        """Replaces the KV cache, whatever state it is in, by an empty one within the budget."""
         if self.cache.slots > (self.worker.capabilities.slots or 0):
             self.worker.reset(shrink=True)
         self.cache = kv_cache_for(self.worker.capabilities)

@@ -37,23 +37,24 @@ def run_jobs(
                 if job.notifications:
                     _deliver(driver, job)
                 if done:
-                    yield index, live.pop(index).error or job
+                    # The error's traceback holds the job, so a job that kept its error would outlive this.
+                    error, job.error = live.pop(index).error, None
+                    yield index, error or job
             if hungry():
                 index, made = next(numbered, (0, None))
                 if isinstance(made, Exception):
                     yield index, made
                 elif more := made is not None:
                     live[index] = made
-                    driver.add(made, background)
+                    driver.add(made, (lambda: None) if background else None)
     finally:
         driver.abort(live.values())
 
 
 def _deliver(driver: Driver, job: Job) -> None:
     try:
-        with driver.inside():
-            while job.notifications:
-                job.notifications.popleft()()
+        while job.notifications:
+            driver.call_back(job.notifications.popleft())
     except Exception as error:
         job.fail(error)
         job.notifications = deque(maxlen=0)

@@ -21,17 +21,16 @@ class FeatureCache:
     def __init__(self, cache_bytes: int, device: torch.device) -> None:
         self._device = device
         self._recent: LRU[Features] = LRU(cache_bytes)
-        self._in_use: WeakValueDictionary[bytes, Features] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[tuple[bytes, bool], Features] = WeakValueDictionary()
 
     def find(self, prompt: Prompt) -> Features:
         """Returns the features of the prompt's images, which are empty if nobody has encoded them."""
-        assert prompt.images
-        return self._recent.get(prompt.images.key) or self._in_use.setdefault(prompt.images.key, Features())
+        key = self._key(prompt)
+        return self._recent.get(key) or self._in_use.setdefault(key, Features())
 
     @contextmanager
     def filling(self, features: Features, prompt: Prompt, usage: Usage) -> Iterator[None]:
         """Books a run of the tower, and keeps the features if that run has completed them."""
-        assert prompt.images
         began = time.perf_counter()
         yield
         if self._device.type == "cuda":
@@ -40,8 +39,13 @@ class FeatureCache:
         if features.value is not None:
             usage.vision_passes += 1
             size = sum(leaf.nbytes for leaf in tree_leaves(features.value) if isinstance(leaf, Tensor))
-            self._recent.put(prompt.images.key, features, size)
+            self._recent.put(self._key(prompt), features, size)
 
     def clear(self) -> None:
         self._recent.clear()
         self._in_use.clear()
+
+    def _key(self, prompt: Prompt) -> tuple[bytes, bool]:
+        """The model's own forward follows a caller's autocast, under which the tower gives other features."""
+        assert prompt.images
+        return prompt.images.key, torch.is_autocast_enabled(self._device.type)

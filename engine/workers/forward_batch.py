@@ -71,7 +71,7 @@ class ForwardBatch:
     slots: int = 0
     """The highest slot that the KV storage must hold."""
     prefill: bool = False
-    """Whether every request in it is starting a branch, so that none waits for an ordinary step."""
+    """Whether it starts any branch, and so computes KV that later requests may reuse."""
 
 
 class Output(NamedTuple):

@@ -82,7 +82,7 @@ class FusedWorker:
 
     def reset(self, shrink: bool = False) -> None:
         self._branches.clear()
-        # Sound tensors are kept, since a traceback may hold them and new ones would come on top.
+        # The storage is kept unless it failed to grow, since a traceback may still hold its memory.
         if self._executor and not shrink:
             self._executor.prefills.clear()
         else:

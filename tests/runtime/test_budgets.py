@@ -141,3 +141,25 @@ def test_the_lens_is_read_behind_a_forward_that_calls_the_original_layers():
     forward = text.forward
     text.forward = lambda **inputs: forward(**inputs)
     assert_agrees(engine.chat(MESSAGES, method, max_new_tokens=6), expected(engine, MESSAGES, method, 6))
+
+
+def test_choices_wait_for_memory_as_other_requests_do(engine_for, monkeypatch):
+    engine, alive = engine_for("mllama"), []
+    watch(engine, monkeypatch, lambda batch: alive.append(len(engine._core.scheduler._started)))
+    engine.choose([MESSAGES] * 6, {words: [words] for words in WORDS[::16]}, cf.HTDC(trigger_center=0))
+    assert max(alive) <= 8 + 4  # one choice's branches, and its three prompts
+
+
+def test_a_long_candidate_is_fed_once(engine_for, monkeypatch):
+    engine, fed = engine_for("llava"), []
+    watch(engine, monkeypatch, lambda batch: fed.extend(len(span.tokens) for span in batch.spans))
+    forms = {word: [f"{word} " * 100] for word in "ab"}
+    prompt = engine.choose(MESSAGES, forms).stats.prefill_tokens
+    assert sum(fed) <= prompt + sum(len(engine.processor.tokenizer.encode(own[0])) for own in forms.values())
+
+
+def test_a_choices_probes_share_the_image_on_the_transformers_runner(engine_for):
+    engine = engine_for("llava", runner="transformers")
+    stats = engine.choose(MESSAGES, ["a", "b"], cf.HTDC(trigger_center=0, lambda_v=0)).stats
+    images = tokenized(engine.processor, MESSAGES)["input_ids"] == engine.model.config.image_token_id
+    assert stats.reused_tokens > images.sum()

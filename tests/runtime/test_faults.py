@@ -47,6 +47,8 @@ BAD = {
     "257 images; the limit is 256": {"messages": zoo.conversation("What?", *[PICTURE] * 257)},
     "output_scores is an argument of generate only": {"output_scores": True},
     "output_logits is an argument of generate only": {"output_logits": True},
+    "on_step must be a function": {"on_step": 3},
+    "logits_processor must be a list": {"logits_processor": print},
     "logprobs must be an integer from 0 to 20, not 21": {"logprobs": 21},
     "logprobs must be an integer from 0 to 20, not True": {"logprobs": True},
     "'video' is not supported": {"messages": user({"type": "video", "video": "a.mp4"})},

@@ -162,3 +162,27 @@ def test_earlier_questions_about_an_image_change_no_bit(bfloat16):
         messages = zoo.conversation(words, zoo.picture(0))
         for method in ("plain", "tpcd", "icd"):
             assert exact_steps(warm, messages, method) == exact_steps(cf.Engine(*bfloat16), messages, method)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the native prefill ignores how a prompt is cut")
+def test_a_prefix_that_was_computed_beside_a_running_answer_has_the_same_bits(bfloat16):
+    warm, text = cf.Engine(*bfloat16), zoo.conversation("What time is it?")
+    running = warm.stream([cf.Task(text, options={"max_new_tokens": n}) for n in (1, 60)])
+    next(running)
+    asked = [zoo.conversation("What is it? " * (1 + seed), zoo.picture(seed)) for seed in range(6)]
+    for messages in asked:
+        warm.chat(messages, max_new_tokens=1)
+    running.close()
+    for messages in asked:
+        assert exact_steps(warm, messages, "plain") == exact_steps(cf.Engine(*bfloat16), messages, "plain")
+
+
+@pytest.mark.parametrize("runner", ["auto", "transformers"])
+def test_a_call_under_autocast_leaves_nothing_of_it_in_the_caches(engine_for, device, runner):
+    engine = engine_for("llava", runner=runner)
+    with torch.autocast(device.type, torch.bfloat16):
+        engine.chat(MESSAGES, max_new_tokens=1)
+    ours, clean = (
+        exact_steps(one, MESSAGES, "plain")[0] for one in (engine, engine_for("llava", runner=runner))
+    )
+    assert ours.top_logprobs == pytest.approx(clean.top_logprobs, abs=1e-4)

@@ -1,10 +1,12 @@
 """Requests in the background, their handles, and what one caller can do to another."""
 
 import asyncio
+import gc
 import multiprocessing
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
@@ -207,8 +209,57 @@ def test_a_forked_child_works_or_is_told_why_not(engine):
 
 def test_a_program_can_end_with_a_request_under_way(tiny_checkpoint):
     script = """
-import sys, contrafuse as cf
+import contextlib, sys, threading, contrafuse as cf
 task = cf.Task([{"role": "user", "content": "Go on."}], options={"max_new_tokens": 1500})
-next(iter(cf.Engine.from_pretrained(sys.argv[1]).submit(task)))
+engine = cf.Engine.from_pretrained(sys.argv[1])
+
+def client():
+    with contextlib.suppress(RuntimeError):
+        while True:
+            list(engine.submit(task))
+
+threading.Thread(target=client, daemon=True).start()
+next(iter(engine.submit(task)))
 """
     subprocess.run([sys.executable, "-P", "-c", script, tiny_checkpoint], check=True, timeout=PATIENCE)
+
+
+def test_ctrl_c_in_a_call_leaves_submitted_requests_alone(engine):
+    def interrupt(step):
+        raise KeyboardInterrupt
+
+    steppers = set()
+    noting = [
+        lambda ids, scores: steppers.add(threading.current_thread()) or ids.new_zeros(1, dtype=torch.bool)
+    ]
+    handle = engine.submit(task(tokens=300, stopping_criteria=noting))
+    with pytest.raises(KeyboardInterrupt):
+        engine.chat(MESSAGES, max_new_tokens=4, on_step=interrupt)
+    assert len(handle.result(PATIENCE).steps) == 300 and threading.current_thread() not in steppers
+
+
+def test_a_finished_handle_keeps_no_pixels(engine_for):
+    seen = []
+
+    class Watching(cf.Method):
+        def plan(self, context):
+            return cf.Plan(
+                (cf.Contrast(cf.Variant("same", pixels=lambda x: seen.append(weakref.ref(x)) or x), 1.0),)
+            )
+
+    engine = engine_for("llava", cache_bytes=0)
+    gc.disable()
+    try:
+        handle = engine.submit(task(Watching()))
+        handle.result(PATIENCE)
+        engine.clear_cache()
+        engine.chat(MESSAGES, max_new_tokens=1)
+        assert [pixels() for pixels in seen] == [None]
+    finally:
+        gc.enable()
+
+
+def test_a_callback_may_ask_which_backend_runs(engine):
+    seen = []
+    engine.chat(MESSAGES, max_new_tokens=1, on_step=lambda step: seen.append((engine.backend, engine.runner)))
+    assert seen == [(engine.backend, "fused")]
