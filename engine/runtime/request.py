@@ -75,7 +75,7 @@ class Request:
         self.begin_step()
 
     def begin_step(self) -> None:
-        """Settles what the host knows of the next step: whether the rule can apply, and its weights."""
+        """Works out whether the rule can apply at the next step, and with what weights."""
         self.ruled = next(self._chances) and not self.plan.is_plain
         step, others = len(self.steps) + 1, self.branches[1:] if self.ruled else []
         weights = repeat(1.0) if self.plan.score else (contrast.at(step) for contrast in self.plan.contrasts)
