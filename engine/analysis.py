@@ -15,7 +15,7 @@ from .rules import Hesitation, Row, Rules
 from .runtime.job import Branch, Job
 from .runtime.limits import ModelLimits
 from .runtime.reply import Choice, Reply
-from .runtime.step_stage import within
+from .runtime.step_stage import trigger_for_lens
 from .workers.forward_batch import Output
 from .workers.worker import Capabilities, Usage
 
@@ -92,7 +92,7 @@ class LensJob(Job):
         logits = output.logits[row, None].float()
         if not (logits < math.inf).all():
             raise NotFiniteError("logits")
-        rules = Rules([Row(row, trigger=within(self._trigger, output.layers))], logits.device)
+        rules = Rules([Row(row, trigger=trigger_for_lens(self._trigger, output.layers))], logits.device)
         keywords, probabilities = keyword_probabilities(logits, rules, output.lens)
         self._lens = LayerLens(keywords[0].tolist(), list(self._trigger.layers), probabilities[0].tolist())
         self.finished = True

@@ -20,6 +20,7 @@ from .ops.select import BackendName
 from .prompts.sources import Chat, Tokens
 from .runtime.candidates import Candidates
 from .runtime.choice import Aggregate
+from .runtime.client import ending_streamer, ordered, run_jobs
 from .runtime.core import EngineCore
 from .runtime.guidance import guided
 from .runtime.handle import Handle
@@ -27,7 +28,6 @@ from .runtime.job import Job
 from .runtime.options import GenerationOptions
 from .runtime.outputs import generate_output
 from .runtime.reply import Choice, Reply
-from .runtime.streaming import ending, ordered, run_jobs
 from .runtime.tasks import Messages, Task, TaskReader, jobs_for_tokens, refuse_generation_options
 from .workers.select import RunnerName
 
@@ -109,7 +109,7 @@ class Engine:
         **arguments: Any,
     ) -> Any:
         """Does what `model.generate` does, with a method for all rows or one for each."""
-        with ending(arguments.get("streamer")):
+        with ending_streamer(arguments.get("streamer")):
             began, core = time.perf_counter(), self._current()
             if inputs is not None and arguments.setdefault("input_ids", inputs) is not inputs:
                 raise InputError("both inputs and input_ids were given; pass one")
@@ -139,7 +139,7 @@ class Engine:
         self, messages: Any, method: Methods = "plain", *, seed: int | None = None, **options: Any
     ) -> Any:
         """Returns a conversation's reply, or a list of them for a list. The options are those of `stream`."""
-        with ending(options.get("streamer")):
+        with ending_streamer(options.get("streamer")):
             return self._answer(messages, method, partial(Task, seed=seed), options)
 
     @overload
@@ -168,7 +168,7 @@ class Engine:
     def submit(self, task: Task) -> Handle:
         """Reads the task and its images now, raising any fault in them, and answers it in the background."""
         core = self._current()
-        job = TaskReader(core, self.processor, {}, lone=False).job(task)
+        job = TaskReader(core, self.processor, {}, single=False).job(task)
         if job.on_step:
             raise InputError("submit takes no on_step; iterate over the handle for the steps")
         return Handle(core.driver, job, partial(_result, job))
@@ -179,7 +179,7 @@ class Engine:
         Tasks are taken a few ahead of the model, and each is read whole when it is taken. The options are
         `processor_kwargs`, `chat_template_kwargs`, `logprobs` and the generation options of `generate`.
         """
-        with ending(options.get("streamer")):
+        with ending_streamer(options.get("streamer")):
             yield from self._stream(self._current(), tasks, options)
 
     def calibrate(
@@ -234,9 +234,9 @@ class Engine:
         return results if _is_list(messages) else results[0]
 
     def _stream(self, core: EngineCore, tasks: Iterable[Task], options: Mapping[str, Any]) -> Results:
-        lone = isinstance(tasks, Sequence) and len(tasks) == 1
-        reader = TaskReader(core, self.processor, options, lone)
-        background = core.driver.device.type != "cpu" and not lone
+        single = isinstance(tasks, Sequence) and len(tasks) == 1
+        reader = TaskReader(core, self.processor, options, single)
+        background = core.driver.device.type != "cpu" and not single
 
         def jobs() -> Iterator[Job | Exception]:
             for task in tasks:

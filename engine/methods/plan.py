@@ -52,7 +52,7 @@ class Contrast:
         weight = self.weight(step) if callable(self.weight) else self.weight
         if not abs(weight) <= _HEAVIEST:
             raise InputError(
-                f"the weight of {self.variant.name!r} is {weight} at step {step}; keep it within ±{_HEAVIEST:g}"
+                f"the weight of {self.variant.name!r} is {weight} at step {step}; the limit is ±{_HEAVIEST:g}"
             )
         return float(weight)
 

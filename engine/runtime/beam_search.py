@@ -14,7 +14,7 @@ from .generation import Generation
 from .processing import BANNED, process
 from .reply import FinishReason, Reply
 from .request import Request
-from .sampling import Warped, warp
+from .warpers import Warped, warp
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,12 @@ class BeamSearch(Generation):
         if contrasted is not None:
             total = contrasted.logsumexp(1, keepdim=True)
             contrasted, unmasked = contrasted - total, None if unmasked is None else unmasked - total
-        given = (
-            None if rows is None else self._padded(rows)
-            for rows in (logits.log_softmax(1), contrasted, unmasked)
+        contrasted, unmasked = (
+            None if rows is None else self._padded(rows) for rows in (contrasted, unmasked)
         )
-        scores, plain = process(self.params, self.ids, *given)
+        scores, plain = process(
+            self.params, self.ids, self._padded(logits.log_softmax(1)), contrasted, unmasked
+        )
         scores = warp(self.params.warpers, self.ids, scores).widened(logits.shape[1])
         self.record(self._padded(logits), Warped(scores))
         sums = scores[: len(logits)] + logits.new_tensor([[beam.score] for beam in self._beams])
@@ -58,7 +59,7 @@ class BeamSearch(Generation):
         self._vocabulary = logits.shape[1]
 
     def update(self, output: Output) -> None:
-        if any(request.awaits_probes for request in self.fed):
+        if any(request.awaits_probes for request in self.scheduled):
             return
         if any(request.decision and request.decision.invalid for request in self.requests):
             raise NotFiniteError("logits")

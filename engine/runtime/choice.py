@@ -26,14 +26,14 @@ from .job import Branch, Job
 from .limits import ModelLimits
 from .reply import Choice
 from .request import chances, stats
-from .step_stage import within
+from .step_stage import trigger_for_lens
 
 Aggregate = Literal["logsumexp", "max"]
 
 LOW_COVERAGE = 0.1
 
 
-class Scoring(Job):
+class CandidateScoring(Job):
     """Reads the logits after each prefix of each form, under each prompt, a pass's worth of rows at a time.
 
     Only the log-probabilities of the tokens that follow a prefix are kept. Prompt 0 is the main one.
@@ -171,7 +171,7 @@ class Scoring(Job):
                 0, logits.new_tensor(keywords, dtype=torch.long), 1.0
             )
             logits = logits.expand(row + 1, -1)
-            trigger = replace(within(trigger, output.layers), keyword_k=len(keywords))
+            trigger = replace(trigger_for_lens(trigger, output.layers), keyword_k=len(keywords))
         decision, _ = _apply(Row(row, trigger=trigger), logits, output.lens)
         self._triggered, self._weight, self._signal = decision.triggered, decision.weight, decision.signal
         self._queue(range(1, len(self._prompts) if decision.triggered else 1))

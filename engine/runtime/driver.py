@@ -118,7 +118,9 @@ class Driver:
     def _torch_state(self) -> Iterator[None]:
         """Keeps what is set on the thread that happens to step out of the caches that everyone shares."""
         with torch.inference_mode(), ExitStack() as stack:
-            if self.scheduler.worker.capabilities.packs and torch.is_autocast_enabled(self.device.type):
+            if self.scheduler.worker.capabilities.packs_branches and torch.is_autocast_enabled(
+                self.device.type
+            ):
                 stack.enter_context(torch.autocast(self.device.type, enabled=False))
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))

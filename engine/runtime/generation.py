@@ -20,8 +20,8 @@ from .options import GenerationOptions
 from .processing import pick_tokens
 from .reply import FinishReason, Reply
 from .request import Request
-from .sampling import Warped
 from .sampling_params import SamplingParams
+from .warpers import Warped
 
 
 class Question(NamedTuple):
@@ -48,11 +48,13 @@ class Generation(Job):
         mask: Tensor,
         limits: ModelLimits,
         began: float,
-        shared: bool = False,
+        copy_processors: bool = False,
     ) -> None:
         ids, mask = (rows.repeat_interleave(options.config.num_beams, 0) for rows in (ids, mask))
         self.options, self.ids = options, ids
-        self.params = SamplingParams.of(options, ids, mask, [question.seed for question in questions], shared)
+        self.params = SamplingParams.of(
+            options, ids, mask, [question.seed for question in questions], copy_processors
+        )
         self.requests = []
         for source, method, seed, usage, fields in questions:
             assert isinstance(method, Method)
@@ -66,7 +68,7 @@ class Generation(Job):
         self.streamer, self.on_step = options.callbacks.get("streamer"), options.on_step
         self.dense = self.params.dense or any(request.plan.score for request in self.requests)
         """Whether torch has to pick from whole rows of scores, in place of the fused step."""
-        self.fed: list[Request] = []
+        self.scheduled: list[Request] = []
         """The requests that the current pass reads."""
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
@@ -83,10 +85,10 @@ class Generation(Job):
 
     def due(self, worker: Capabilities) -> list[Branch]:
         running = self.running()
-        self.fed = [request for request in running if request.awaits_probes] or running
-        for request in self.fed:
-            request.fed = request.due(worker.packs)
-        return [branch for request in self.fed for branch in request.fed]
+        self.scheduled = [request for request in running if request.awaits_probes] or running
+        for request in self.scheduled:
+            request.reading = request.due(worker.packs_branches)
+        return [branch for request in self.scheduled for branch in request.reading]
 
     def pick(self, logits: Tensor, contrasted: Tensor | None, unmasked: Tensor | None) -> Tensor | None:
         """Returns each row's token and plain token, as [rows, 2] on the device."""
@@ -104,12 +106,14 @@ class Generation(Job):
 
     def update(self, output: Output) -> None:
         """Ends the step, unless a request still waits for its probes."""
-        if any(request.awaits_probes for request in self.fed):
+        if any(request.awaits_probes for request in self.scheduled):
             return
         decisions = {request: request.decision for request in self.running() if request.decision}
         if any(decision.invalid for decision in decisions.values()):
             raise NotFiniteError("logits")
-        stopped = self._show({request: decision.token for request, decision in decisions.items()})
+        stopped = self._stream_and_check_criteria(
+            {request: decision.token for request, decision in decisions.items()}
+        )
         for request, decision in decisions.items():
             reason: FinishReason | None = "length" if len(request.steps) + 1 == request.max_new else None
             request.finish_reason = (
@@ -129,7 +133,7 @@ class Generation(Job):
     def result(self) -> list[Reply]:
         return [request.reply(texts) for request, texts in self._texts.items()]
 
-    def _show(self, tokens: dict[Request, int]) -> list[Request]:
+    def _stream_and_check_criteria(self, tokens: dict[Request, int]) -> list[Request]:
         """Shows the step's tokens to the caller's code, and returns the requests that its criteria stop."""
         params = self.params
         if not (params.dense or params.criteria or self.streamer):

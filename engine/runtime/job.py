@@ -44,7 +44,7 @@ class Branch:
     """Whether it has yet to give logits since it started."""
     row: int = 0
     """Its first row in the output of the pass that last read it."""
-    shared: int | None = None
+    shared_tokens: int | None = None
     """How many leading tokens it has in common with an earlier branch of its job."""
 
 
@@ -86,7 +86,7 @@ class Job(ABC):
         self.dropped += [branch for branch in self.branches if branch not in kept]
         self.branches = list(branches)
         for branch in branches:
-            branch.shared = None
+            branch.shared_tokens = None
 
     def fail(self, error: Exception) -> None:
         self.error = self.error or error

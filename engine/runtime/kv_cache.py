@@ -44,7 +44,7 @@ class PagedCache:
         child.slots, self._keys[child] = parent.slots[: parent.cached], self._keys[parent]
         self.pool.retain(child.slots)
 
-    def first_span(self, branch: Branch) -> int:
+    def shortest_first_span(self, branch: Branch) -> int:
         """Returns the fewest tokens that the branch's first pass must take."""
         return 0
 
@@ -89,7 +89,7 @@ class ForkedCache:
     def fork(self, child: Branch, parent: Branch) -> None:
         self._checkpoints[child] = set()
 
-    def first_span(self, branch: Branch) -> int:
+    def shortest_first_span(self, branch: Branch) -> int:
         """A model takes all its images in its first pass, and some attend both ways within one."""
         prompt = branch.prompt
         if not self._worker.causal or (prompt.images and not prompt.image_positions):
@@ -116,7 +116,9 @@ class ForkedCache:
         """Returns how many leading tokens either of the two could take from the other."""
         one, two = branch.prompt, other.prompt
         shared = min(one.common_prefix(two), len(one.ids) - 1, len(two.ids) - 1)
-        return shared if shared >= max(self.first_span(branch), self.first_span(other)) else 0
+        return (
+            shared if shared >= max(self.shortest_first_span(branch), self.shortest_first_span(other)) else 0
+        )
 
 
 def kv_cache_for(worker: Capabilities) -> PagedCache | ForkedCache:
@@ -130,8 +132,8 @@ def _padded(branch: Branch) -> int:
 def _slots_needed(branches: Sequence[Branch]) -> int:
     total = 0
     for at, branch in enumerate(branches):
-        if branch.shared is None:
+        if branch.shared_tokens is None:
             earlier = (branch.prompt.common_prefix(other.prompt) for other in branches[max(at - 8, 0) : at])
-            branch.shared = min(max(earlier, default=0), len(branch.prompt.ids) - 1)
-        total += _padded(branch) - branch.shared
+            branch.shared_tokens = min(max(earlier, default=0), len(branch.prompt.ids) - 1)
+        total += _padded(branch) - branch.shared_tokens
     return total

@@ -105,12 +105,12 @@ class GenerationOptions:
             raise InputError(f"{[*stray, 'num_return_sequences'][0]} is an argument of generate only")
         self.keeps_scores = self.keeps_logits = False
 
-    def seed(self, seed: int | None, lone: bool, copy: int = 0) -> int | None:
+    def seed(self, seed: int | None, single: bool, copy: int = 0) -> int | None:
         """Returns a request's own seed, or that of one of its `num_return_sequences` copies.
 
         None leaves a lone request to torch's global generator, as transformers does.
         """
-        if seed is None and not lone and self.config.do_sample:
+        if seed is None and not single and self.config.do_sample:
             seed = int(torch.randint(2**62, ()))
         return None if seed is None else seed ^ (copy * _SPREAD) % 2**63
 
@@ -126,7 +126,7 @@ class GenerationOptions:
         for name, value in settings.items():
             if value != _NEUTRAL.get(name) and (value or name == "use_cache") and value is not None:
                 raise InputError(
-                    f"{name}={value!r} is not supported: contrafuse decodes greedily, by sampling or with beams"
+                    f"{name}={value!r} is not supported: use greedy search, sampling or beam search"
                 )
         for name in self.inputs.keys() - {"input_ids", "attention_mask", "labels", *TOKEN_INPUTS}:
             taken = name in inspect.signature(type(self.model).forward).parameters

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .sampling import Draw, Processor, Warped, warp
 from .sampling_params import SamplingParams, is_stateless
+from .warpers import Draw, Processor, Warped, warp
 
 BANNED = torch.finfo(torch.float32).min
 

@@ -62,7 +62,7 @@ class Request:
         )
         self.finish_reason: FinishReason | None = None
 
-        self.fed: list[Branch] = []
+        self.reading: list[Branch] = []
         """The branches that the current pass reads."""
         self.awaits_probes = False
         self.scores = StepScores({})
@@ -76,8 +76,8 @@ class Request:
 
     def begin_step(self) -> None:
         """Works out whether the rule can apply at the next step, and with what weights."""
-        self.ruled = next(self._chances) and not self.plan.is_plain
-        step, others = len(self.steps) + 1, self.branches[1:] if self.ruled else []
+        self.rule_applies = next(self._chances) and not self.plan.is_plain
+        step, others = len(self.steps) + 1, self.branches[1:] if self.rule_applies else []
         weights = repeat(1.0) if self.plan.score else (contrast.at(step) for contrast in self.plan.contrasts)
         self.weights = {branch: a for branch, a in zip(others, weights, strict=False) if a}
 
@@ -105,16 +105,16 @@ class Request:
     @property
     def may_probe(self) -> bool:
         """Whether the current pass leaves out contrast branches that the step could turn out to need."""
-        return bool(self.weights) and self.fed == [self.main]
+        return bool(self.weights) and self.reading == [self.main]
 
     def rule(self, greedy: bool) -> Row:
         """Returns the rule for the current pass. With probes, the main logits take the first probe's row."""
-        plan, main = self.plan, self.fed[0].row
-        if not self.ruled:
+        plan, main = self.plan, self.reading[0].row
+        if not self.rule_applies:
             return Row(main)
         scale = self.decision.weight if self.awaits_probes and self.decision else 1.0
         contrasts = tuple(
-            (b.row, scale * self.weights[b]) for b in self.fed if b is not self.main and not plan.score
+            (b.row, scale * self.weights[b]) for b in self.reading if b is not self.main and not plan.score
         )
         hysteresis, trigger = (
             plan.hysteresis if greedy else None,
@@ -137,7 +137,7 @@ class Request:
         """Adds the decided token to the answer and to every branch."""
         decision = self.decision
         assert decision
-        triggered, weight = (decision.triggered, decision.weight) if self.ruled else (False, 0.0)
+        triggered, weight = (decision.triggered, decision.weight) if self.rule_applies else (False, 0.0)
         signal = decision.signal if self.trigger else None
         likelihoods = () if logprobs is None else self._logprobs(decision.token, logprobs)
         self.steps.append(

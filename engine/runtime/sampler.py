@@ -13,8 +13,8 @@ from ..workers.forward_batch import ForwardBatch, Output
 from .generation import Generation
 from .job import Job
 from .request import Request, StepScores
-from .scoring import ScoreFunctions
-from .step_stage import StepStage, StepStages, within
+from .score_functions import ScoreFunctions
+from .step_stage import StepStage, StepStages, trigger_for_lens
 
 _CONTESTED = Decision._fields.index("contested")
 
@@ -34,10 +34,10 @@ class Sampler:
         self._places, dense = {}, False
         for generation in (generation for job in jobs for generation in job.generations):
             params = generation.params
-            for request in generation.fed:
+            for request in generation.scheduled:
                 rule = request.rule(params.greedy)
                 if isinstance(rule.trigger, Hesitation):
-                    rule = replace(rule, trigger=within(rule.trigger, batch.layers))
+                    rule = replace(rule, trigger=trigger_for_lens(rule.trigger, batch.layers))
                 if request.awaits_probes:
                     saved[rule.main] = request.scores.logits[request.main]
                 self._places[request] = len(rules)
@@ -59,9 +59,9 @@ class Sampler:
             _decide(places, stage)
         complete: list[tuple[Job, Generation]] = []
         for job, generation in ((owner, g) for owner in jobs for g in owner.generations):
-            waits = early and any(request.awaits_probes for request in generation.fed)
+            waits = early and any(request.awaits_probes for request in generation.scheduled)
             if waits or generation.dense or generation.params.logprobs is not None:
-                for request in generation.fed:
+                for request in generation.scheduled:
                     _gather(request, generation.params.stateful, places[request], stage, output)
                     request.scores = request.scores.detached() if waits else request.scores
             if generation.dense and not waits:
@@ -85,7 +85,9 @@ class Sampler:
 
 def _is_scored(request: Request) -> bool:
     """Returns whether the request's score function can change its step."""
-    return bool(request.plan.score and request.ruled and request.decision and request.decision.contested)
+    return bool(
+        request.plan.score and request.rule_applies and request.decision and request.decision.contested
+    )
 
 
 def _may_rescore(request: Request, rule: Row) -> bool:
@@ -102,9 +104,9 @@ def _decide(places: dict[Request, int], stage: StepStage) -> None:
 
 def _gather(request: Request, stateful: bool, place: int, stage: StepStage, output: Output) -> None:
     """Adds this pass's rows to what the request has for the step."""
-    logits = request.scores.logits | {branch: output.logits[branch.row] for branch in request.fed}
+    logits = request.scores.logits | {branch: output.logits[branch.row] for branch in request.reading}
     request.scores, rule = StepScores(logits, states=request.scores.states), stage.rules.rows[place]
-    if request.plan.layers and request.main in request.fed:
+    if request.plan.layers and request.main in request.reading:
         assert output.states is not None
         request.scores.states = output.states[
             [*map(output.layers.index, request.plan.layers)], request.main.row

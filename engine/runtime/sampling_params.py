@@ -13,7 +13,7 @@ from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaLi
 from ..errors import InputError
 from ..prompts import tokenizer
 from .options import GenerationOptions, refusing
-from .sampling import Processor
+from .warpers import Processor
 
 # These compute their result from their arguments alone. Any other processor is called exactly once a step.
 _STATELESS = {
@@ -51,11 +51,19 @@ class SamplingParams:
 
     @classmethod
     def of(
-        cls, options: GenerationOptions, ids: Tensor, mask: Tensor, seeds: Sequence[int | None], shared: bool
+        cls,
+        options: GenerationOptions,
+        ids: Tensor,
+        mask: Tensor,
+        seeds: Sequence[int | None],
+        copy_processors: bool,
     ) -> Self:
-        """Builds them for rows with these prompts. `shared` says that others use the same options."""
+        """Builds them for rows with these prompts. `copy_processors` is for shared options."""
         config, length, model = copy.copy(options.config), ids.shape[1], options.model
-        own = [_private(p, options) if shared else p for p in options.callbacks.get("logits_processor", ())]
+        own = [
+            _private(p, options) if copy_processors else p
+            for p in options.callbacks.get("logits_processor", ())
+        ]
 
         def build(config: Any) -> list[Processor]:
             return list(

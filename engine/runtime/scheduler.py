@@ -25,7 +25,7 @@ class _Schedule:
     rows: int
     starts: dict[Branch, int] = field(default_factory=dict)
     """Where the span of each branch that is fed starts."""
-    fed: dict[Job, bool] = field(default_factory=dict)
+    jobs: dict[Job, bool] = field(default_factory=dict)
     """The jobs that have tokens in the pass, and whether they are prefilling."""
     ready: list[Job] = field(default_factory=list)
     """The jobs whose due branches the pass reads."""
@@ -79,7 +79,7 @@ class Scheduler:
                 if output and stage:
                     self.sampler.sample(schedule.ready, stage, output)
         except Exception as error:
-            self._recover(list(schedule.fed), error)
+            self._recover(list(schedule.jobs), error)
             return ended + self.retire()
         for usage in schedule.starting.values():
             usage.startup_seconds += time.perf_counter() - began
@@ -165,7 +165,7 @@ class Scheduler:
             # First come the prompts, as far as a cache could hold them.
             if not all(self._prefill(job, b, len(b.prompt.ids) - 1, schedule) for b in due):
                 return
-            if job in schedule.fed and self.worker.capabilities.separate_prefill:
+            if job in schedule.jobs and self.worker.capabilities.separate_prefill:
                 return
             # Then each branch catches up, until only the tokens to be read are left.
             if not all(self._prefill(job, b, len(b.tokens) - b.rows, schedule) for b in due):
@@ -183,7 +183,7 @@ class Scheduler:
         """Brings the branch towards `goal` cached tokens, and returns whether it has got there."""
         if not branch.id and not (schedule.tokens > 0 and self._start(job, branch, schedule)):
             return False
-        least = 0 if branch.cached else self.cache.first_span(branch)
+        least = 0 if branch.cached else self.cache.shortest_first_span(branch)
         if branch.cached < goal and least <= goal and schedule.tokens > 0:
             end = max(least, min(goal, branch.cached + schedule.tokens))
             schedule.tokens -= end - branch.cached
@@ -201,8 +201,8 @@ class Scheduler:
             if branch.features.pending:
                 self.cache.release(branch)  # by the time they are ready, more of the prefix may be too
                 return False
-        inputs = {} if self.worker.capabilities.packs else prompt.token_inputs
-        if branch.features and not self.worker.capabilities.packs and prompt.images:
+        inputs = {} if self.worker.capabilities.packs_branches else prompt.token_inputs
+        if branch.features and not self.worker.capabilities.packs_branches and prompt.images:
             inputs = {**inputs, **prompt.images.inputs}
         positions = self.worker.positions(prompt)
         self._number(branch)
@@ -228,13 +228,13 @@ class Scheduler:
     def _feed(self, job: Job, branch: Branch, end: int, schedule: _Schedule) -> None:
         self.cache.extend(branch, end)
         schedule.starts.setdefault(branch, branch.cached)
-        schedule.fed[job] = branch.prefilling or schedule.fed.get(job, False)
+        schedule.jobs[job] = branch.prefilling or schedule.jobs.get(job, False)
         if branch.prefilling:
             schedule.starting[id(branch.usage)] = branch.usage
         branch.cached = end
 
     def _batch(self, schedule: _Schedule) -> ForwardBatch:
-        batch = ForwardBatch(slots=self.cache.slots, prefill=any(schedule.fed.values()))
+        batch = ForwardBatch(slots=self.cache.slots, prefill=any(schedule.jobs.values()))
         row, counted = 0, set[int]()
         for branch, start in schedule.starts.items():
             batch.new += [self._new.pop(branch)] if branch in self._new else []
@@ -243,7 +243,7 @@ class Scheduler:
             if spans[-1].rows:
                 branch.row, row = row, row + branch.rows
                 branch.prefilling = False
-            if not self.worker.capabilities.packs or id(branch.usage) not in counted:
+            if not self.worker.capabilities.packs_branches or id(branch.usage) not in counted:
                 branch.usage.forward_passes += len(spans)
                 counted.add(id(branch.usage))
         batch.layers = tuple(sorted({layer for span in batch.spans for layer in span.layers}))

@@ -79,6 +79,6 @@ class StepStages:
 
 
 @lru_cache(maxsize=64)
-def within(trigger: Hesitation, layers: tuple[int, ...]) -> Hesitation:
+def trigger_for_lens(trigger: Hesitation, layers: tuple[int, ...]) -> Hesitation:
     """Returns the trigger for a lens that holds only these of the decoder's layers."""
     return replace(trigger, layers=tuple(map(layers.index, trigger.layers)))

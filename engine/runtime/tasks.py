@@ -18,7 +18,7 @@ from ..prompts.sources import Chat, Source
 from ..workers.worker import Usage
 from .beam_search import BeamSearch
 from .candidates import Candidates, token_forms
-from .choice import Aggregate, Scoring
+from .choice import Aggregate, CandidateScoring
 from .core import EngineCore
 from .gate import GatedGeneration
 from .generation import Generation, Question
@@ -45,15 +45,15 @@ class Task:
 
 
 class TaskReader:
-    """Makes the jobs of one call's tasks. `lone` says that the call has only one."""
+    """Makes the jobs of one call's tasks. `single` says that the call has only one."""
 
-    def __init__(self, core: EngineCore, processor: Any, options: Mapping[str, Any], lone: bool) -> None:
-        self._core, self._processor, self._given, self._lone = core, processor, options, lone
-        if options.get("streamer") is not None and not lone:
+    def __init__(self, core: EngineCore, processor: Any, options: Mapping[str, Any], single: bool) -> None:
+        self._core, self._processor, self._given, self._single = core, processor, options, single
+        if options.get("streamer") is not None and not single:
             raise InputError("streamer takes one conversation at a time, not a list")
         self._options = self._parse(options)
 
-    def job(self, task: Task) -> Generation | GatedGeneration | Scoring:
+    def job(self, task: Task) -> Generation | GatedGeneration | CandidateScoring:
         began, reader, limits = time.perf_counter(), self._core.reader(self._processor), self._core.limits
         if not isinstance(task, Task):
             raise InputError(f"a task must be a Task(messages, ...), not a {type(task).__name__}")
@@ -68,13 +68,13 @@ class TaskReader:
             refuse_generation_options(own)
             source = Chat(reader, task.messages, *keywords)
             forms = token_forms(task.candidates, lambda text: reader.codec.encode(reader.codec.escape(text)))
-            return Scoring(source, method, forms, task.aggregate, task.seed, fields, limits, began)
+            return CandidateScoring(source, method, forms, task.aggregate, task.seed, fields, limits, began)
         options = self._parse(given) if own else self._options
         source = Chat(reader, task.messages, *keywords)
         ids = torch.tensor([source.given.ids], device=options.device)
-        question = Question(source, method, options.seed(task.seed, self._lone), Usage(), fields)
-        shared = not (self._lone or "logits_processor" in own)
-        job = _generation([question], options, ids, torch.ones_like(ids), limits, began, shared)
+        question = Question(source, method, options.seed(task.seed, self._single), Usage(), fields)
+        copy_processors = not (self._single or "logits_processor" in own)
+        job = _generation([question], options, ids, torch.ones_like(ids), limits, began, copy_processors)
         _show_prompt(options, ids)
         return job
 
@@ -128,7 +128,7 @@ def _generation(
     mask: Tensor,
     limits: ModelLimits,
     began: float,
-    shared: bool,
+    copy_processors: bool,
 ) -> Generation | GatedGeneration:
     first, beams = questions[0], options.config.num_beams > 1
     gated = any(isinstance(question.method, GatedTPCD) for question in questions)
@@ -136,7 +136,9 @@ def _generation(
         names, taker = ", ".join(options.callbacks), "a gated method" if gated else "beam search"
         raise InputError(f"{names}: {taker} takes this for one row at a time, not for a batch")
     if not isinstance(first.method, GatedTPCD):
-        return (BeamSearch if beams else Generation)(questions, options, ids, mask, limits, began, shared)
+        return (BeamSearch if beams else Generation)(
+            questions, options, ids, mask, limits, began, copy_processors
+        )
     if beams:
         raise InputError("num_beams: a gate compares greedy or sampled answers; use tpcd without its gate")
 

@@ -47,7 +47,7 @@ class Capabilities:
     others, since a warm cache leaves it alone too."""
 
     @property
-    def packs(self) -> bool:
+    def packs_branches(self) -> bool:
         """Whether branches share a forward pass, which makes one more nearly free."""
         return self.slots is not None
 

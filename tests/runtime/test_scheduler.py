@@ -53,7 +53,7 @@ class Worker:
         for span in batch.spans:
             branch = self.branches[span.branch]
             assert span.start == branch.length and not (span.features and span.features.pending)
-            if self.capabilities.packs:
+            if self.capabilities.packs_branches:
                 assert 0 < min(span.slots) <= max(span.slots) <= batch.slots
                 branch.prefix = self.kv[span.slots[span.start - 1]] if span.start else ()
                 assert all(self.kv[span.slots[at]] == branch.prefix[: at + 1] for at in range(span.start))
@@ -63,7 +63,7 @@ class Worker:
                 if token == POISON:
                     raise MemoryError
                 branch.prefix += (span.features.value if at in span.image_positions else token,)
-                if self.capabilities.packs:
+                if self.capabilities.packs_branches:
                     self.kv[span.slots[at]] = branch.prefix
                 rows += [branch.prefix] * (at >= span.start + len(span.tokens) - span.rows)
             branch.length = len(branch.prefix)
@@ -165,7 +165,7 @@ def test_no_slot_leaks_no_job_starves_and_each_ends_once(kind, seed, monkeypatch
 
         oldest_for.update(live[:1])
         assert len(scheduler.running) <= 5
-        if scheduler.worker.capabilities.packs:
+        if scheduler.worker.capabilities.packs_branches:
             held = {slot for job in scheduler.running for branch in job.branches for slot in branch.slots}
             assert scheduler.cache.pool.in_use == len(held)
         if step >= 150 and not live:

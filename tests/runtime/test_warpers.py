@@ -9,7 +9,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from contrafuse.runtime.sampling import Draw, warp
+from contrafuse.runtime.warpers import Draw, warp
 
 WARPERS = {
     "none": [],

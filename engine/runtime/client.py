@@ -24,14 +24,16 @@ def run_jobs(
     numbered, more = enumerate(jobs), True
     live: dict[int, AnyJob] = {}
 
-    def hungry() -> bool:
+    def wants_more() -> bool:
         if not more or len(live) >= driver.scheduler.max_batch:
             return False
         return sum(job.prompt_tokens for job in live.values() if not job.answering) < _BACKLOG_TOKENS
 
     try:
         while more or live:
-            driver.run_until(lambda: hungry() or any(job.done or job.notifications for job in live.values()))
+            driver.run_until(
+                lambda: wants_more() or any(job.done or job.notifications for job in live.values())
+            )
             for index, job in list(live.items()):
                 done = job.done
                 if job.notifications:
@@ -40,7 +42,7 @@ def run_jobs(
                     # The error's traceback holds the job, so a job that kept its error would outlive this.
                     error, job.error = live.pop(index).error, None
                     yield index, error or job
-            if hungry():
+            if wants_more():
                 index, made = next(numbered, (0, None))
                 if isinstance(made, Exception):
                     yield index, made
@@ -73,7 +75,7 @@ def ordered(results: Generator[tuple[int, Any], None, None]) -> list[Any]:
 
 
 @contextmanager
-def ending(streamer: Any) -> Iterator[None]:
+def ending_streamer(streamer: Any) -> Iterator[None]:
     """Ends a streamer whatever happens, so that a thread which reads it is not left waiting."""
     try:
         yield
