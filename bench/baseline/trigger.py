@@ -66,7 +66,7 @@ class Trigger:
             unsure = self._scheduled(confidence < method.confidence)
             factor = math.expm1(method.rate * min(self.step, method.max_step))
             return Verdict(unsure, float(unsure), {name: factor for name in self.contrast_names if unsure})
-        coefficients = dict.fromkeys(self.contrast_names, method.alpha)
+        coefficients = {self.contrast_names[0]: method.alpha} if self.contrast_names else {}
         return Verdict(self.has_effect, float(self.has_effect), coefficients)
 
     def _judge_htdc(self, logits: Tensor, hidden: Sequence[Tensor], distances: list[float] | None) -> Verdict:
