@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 
 from ..errors import InputError
+from ..ops.openmp import release_threads
 from .job import Job
 from .scheduler import Scheduler
 
@@ -34,6 +35,7 @@ class Driver:
         self._background_lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._exiting = False
+        release_threads()  # the thread that loaded the model need not be the one that runs it
 
     @property
     def in_callback(self) -> bool:
@@ -45,6 +47,8 @@ class Driver:
         if not on_done:
             self.scheduler.add(job)
             return
+        if self.device.type == "cpu":
+            release_threads()
         with self._background_lock:
             if self._exiting:
                 raise RuntimeError("the engine takes no more requests, since the interpreter is exiting")

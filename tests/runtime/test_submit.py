@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -263,3 +264,22 @@ def test_a_callback_may_ask_which_backend_runs(engine):
     seen = []
     engine.chat(MESSAGES, max_new_tokens=1, on_step=lambda step: seen.append((engine.backend, engine.runner)))
     assert seen == [(engine.backend, "fused")]
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available(), reason="it counts libgomp's threads"
+)
+def test_the_submitting_thread_gives_up_its_openmp_team(engine):
+    def submit():
+        torch.set_num_threads(3)
+        torch.ones(1000, 1000).sum()
+        with_team = set(Path("/proc/self/task").iterdir())
+        engine.submit(task(tokens=1)).result(PATIENCE)
+        return len(with_team - set(Path("/proc/self/task").iterdir()))
+
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(submit).result() >= 2
+    finally:
+        torch.set_num_threads(threads)
