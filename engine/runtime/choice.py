@@ -69,7 +69,7 @@ class Scoring(Job):
         """For each prompt, the log-probability of a prefix's last token after the others."""
         self._unread: deque[tuple[int, Form]] = deque()
         self._reading: dict[Branch, int] = {}
-        self._roots = [Branch(p, list(p.ids), len(p.ids), self._usage) for p in self._prompts]
+        self._roots = [Branch(p, list(p.ids), len(p.ids), self._usage, scope=object()) for p in self._prompts]
         """Each reads its prompt's last token, and keeps the prompt's KV for the branches after it."""
         self._trigger = None if isinstance(plan.trigger, Chance) else plan.trigger
         self._roots[0].layers = self._trigger.layers if isinstance(self._trigger, Hesitation) else ()
@@ -147,7 +147,7 @@ class Scoring(Job):
         """Returns a branch that reads the next prefixes, for as long as each extends the one before."""
         (which, prefix), rows = self._unread.popleft(), 1
         root = self._roots[which]
-        branch = Branch(root.prompt, [], 0, self._usage) if prefix else root
+        branch = Branch(root.prompt, [], 0, self._usage, scope=root.scope) if prefix else root
         while rows < max_rows and self._unread and (longer := self._unread[0][1]) and longer[:-1] == prefix:
             (_, prefix), rows = self._unread.popleft(), rows + 1
         branch.tokens, branch.rows = [*root.prompt.ids, *prefix], rows

@@ -3,7 +3,7 @@
 import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,9 @@ class Branch:
     """How many of its last tokens the job wants logits for."""
     layers: tuple[int, ...] = ()
     """The layers whose outputs the job wants with them."""
+
+    scope: Hashable = None
+    """If set, its tokens are final, and branches of the same scope share the KV of those after the prompt."""
 
     # The rest belongs to the scheduler.
     id: int = 0

@@ -26,14 +26,18 @@ class PagedCache:
         return sum(_slots_needed(job.branches) for job in jobs) <= self.pool.budget
 
     def start(self, branch: Branch, siblings: Sequence[Branch]) -> Branch | None:
-        """Sets `cached`. The prompt's last token is always computed, since its logits may be wanted."""
+        """Sets `cached`. Another request's last prompt token is never reused, since it may need logits."""
         prompt = branch.prompt
         keys = self._keys[branch] = list[Hashable](prompt.ids)
         if prompt.images and prompt.image_positions:
             # The index is a trie, so keying the first image token keys all that follows.
             count = len(prompt.image_positions)
             keys[prompt.image_positions[0]] = (prompt.images.key, count, *sorted(prompt.token_inputs))
-        branch.slots = self.pool.match(keys[:-1])
+        reusable = len(keys) - 1
+        if branch.scope:
+            keys[reusable:] = [(branch.scope, token) for token in branch.tokens[reusable:]]
+            reusable = len(keys) - branch.rows
+        branch.slots = self.pool.match(keys[:reusable])
         branch.cached = len(branch.slots)
         self.pool.retain(branch.slots)
         return None
@@ -107,7 +111,9 @@ class ForkedCache:
         """Returns how many leading tokens either of the two could take from the other."""
         one, two = branch.prompt, other.prompt
         shared = min(one.common_prefix(two), len(one.ids) - 1, len(two.ids) - 1)
-        return shared if shared >= max(self.first_span(branch), self.first_span(other)) else 0
+        # What follows a fork attends under an explicit mask, which a short prefix does not pay for.
+        least = max(self.first_span(branch), self.first_span(other), max(len(one.ids), len(two.ids)) // 8)
+        return shared if shared >= least else 0
 
 
 def kv_cache_for(worker: Capabilities) -> PagedCache | ForkedCache:

@@ -159,14 +159,17 @@ class Scheduler:
     def _schedule_job(self, job: Job, schedule: _Schedule) -> None:
         """Feeds the job's due branches as far as the budget goes. Their last tokens go into one pass."""
         due = job.due(self.worker.capabilities)
+        # A branch that can reuse the tokens which an earlier one reads starts only when those have been fed.
+        firsts = {branch.prompt: branch for branch in reversed(due) if branch.scope}
+        leaders = [branch for branch in due if firsts.get(branch.prompt, branch) is branch]
         if any(branch.prefilling or len(branch.tokens) > branch.cached + 1 for branch in due):
             # First come the prompts, as far as a cache could hold them.
-            if not all(self._prefill(job, b, len(b.prompt.ids) - 1, schedule) for b in due):
+            if not all(self._prefill(job, b, len(b.prompt.ids) - 1, schedule) for b in leaders):
                 return
             if job in schedule.fed and self.worker.capabilities.separate_prefill:
                 return
             # Then each branch catches up, until only the tokens to be read are left.
-            if not all(self._prefill(job, b, len(b.tokens) - b.rows, schedule) for b in due):
+            if not all(self._prefill(job, b, len(b.tokens) - b.rows, schedule) for b in leaders):
                 return
         if not job.answering:
             rows = sum(branch.rows for branch in due)
@@ -174,6 +177,8 @@ class Scheduler:
                 return
             schedule.rows -= rows
         for branch in due:
+            if not branch.id:
+                self._start(job, branch, schedule)
             self._feed(job, branch, len(branch.tokens), schedule)
         schedule.ready.append(job)
 
@@ -208,8 +213,8 @@ class Scheduler:
         self._new[branch] = NewBranch(
             branch.id, branch.cached, positions, parent.id if parent else None, inputs
         )
-        usage.reused_tokens += branch.cached
-        usage.prefill_tokens += len(prompt.ids) - branch.cached
+        usage.reused_tokens += (reused := min(branch.cached, len(prompt.ids)))
+        usage.prefill_tokens += len(prompt.ids) - reused
         return True
 
     def _feed(self, job: Job, branch: Branch, end: int, schedule: _Schedule) -> None:

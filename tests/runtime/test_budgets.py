@@ -150,12 +150,13 @@ def test_choices_wait_for_memory_as_other_requests_do(engine_for, monkeypatch):
     assert max(alive) <= 8 + 4  # one choice's branches, and its three prompts
 
 
-def test_a_long_candidate_is_fed_once(engine_for, monkeypatch):
+def test_each_token_of_the_candidates_is_fed_once(engine_for, monkeypatch):
     engine, fed = engine_for("llava"), []
     watch(engine, monkeypatch, lambda batch: fed.extend(len(span.tokens) for span in batch.spans))
-    forms = {word: [f"{word} " * 100] for word in "ab"}
+    forms = {words: [words] for words in [*WORDS, "a " * 400]}
     prompt = engine.choose(MESSAGES, forms).stats.prefill_tokens
-    assert sum(fed) <= prompt + sum(len(engine.processor.tokenizer.encode(own[0])) for own in forms.values())
+    encoded = [tuple(engine.processor.tokenizer.encode(words, add_special_tokens=False)) for words in forms]
+    assert sum(fed) == prompt + len({form[:at] for form in encoded for at in range(1, len(form))})
 
 
 def test_a_choices_probes_share_the_image_on_the_transformers_runner(engine_for):
