@@ -3,7 +3,7 @@
 import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,9 @@ class Branch:
     layers: tuple[int, ...] = ()
     """The layers whose outputs the job wants with them."""
     edit: AttentionEdit | None = None
+
+    scope: Hashable = None
+    """If set, its tokens are final, and branches of the same scope share the KV of those after the prompt."""
 
     # The rest belongs to the scheduler.
     id: int = 0
