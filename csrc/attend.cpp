@@ -6,6 +6,8 @@
 //
 // An invariant pass sends every run to flash.h. There a query has its own lane, blocks of keys start at fixed
 // positions, and a masked key adds an exact zero, so a query's bits do not depend on the other queries.
+//
+// Edited tokens form runs of their own, which go to decoding.h in any pass.
 
 #include "decoding.h"
 #include "flash.h"
@@ -13,12 +15,14 @@
 namespace contrafuse::ISA {
 namespace {
 
-constexpr Size kFewQueries = 15;  // of a run, for each KV head
+constexpr Size kFewQueries = 15;   // of a run, for each KV head
+constexpr Size kMostEdited = 128;  // tokens at a time, which bounds the partial results of a long catch-up
 
 struct Run {
   Size token, tokens;
   Size row, cached;
   const int32_t* slots;
+  bool edited;
 };
 
 template <class T>
@@ -51,8 +55,9 @@ class Pass {
         fail("packing puts token %td at [%td, %td]; keep it inside the table of [%td, %td]", t, row, index,
              job_.table.rows, job_.table.columns);
       const Run* last = count_ ? runs_ + count_ - 1 : nullptr;
-      if (!last || last->row != row || last->cached + last->tokens != index) {
-        runs_[count_++] = {t, 0, row, index, nullptr};
+      const bool edited = edit_of(t, row).images;
+      if (!last || last->row != row || last->cached + last->tokens != index || last->edited != edited) {
+        runs_[count_++] = {t, 0, row, index, nullptr, edited};
         slots += index;
       }
       ++runs_[count_ - 1].tokens;
@@ -81,7 +86,12 @@ class Pass {
     return row_of<T>(array, token) + head * dim_;
   }
   bool is_short(const Run& run) const {
-    return !job_.invariant && (run.tokens == 1 || run.tokens * group_ <= kFewQueries);
+    return run.edited || (!job_.invariant && (run.tokens == 1 || run.tokens * group_ <= kFewQueries));
+  }
+  Edit edit_of(Size token, Size row) const {
+    const float* const gains = job_.gains.data ? row_of<float>(job_.gains, token) : nullptr;
+    if (!gains || !(gains[0] || gains[1])) return {};
+    return {row_of<int32_t>(job_.images, row), gains[0], gains[1], nullptr};
   }
 
   void rotate(const T* from, const Norm& norm, Size token, float* spare, T* to) const {
@@ -156,8 +166,9 @@ class Pass {
     for (const Run* run = runs_; run < runs_ + count_; ++run)
       for (Size t = 0; is_short(*run) && t < run->tokens; ++t)
         tokens[count++] = {head_of(job_.qkv, run->token + t, 0), head_of(job_.out, run->token + t, 0),
-                           run->slots, run->cached + t + 1};
-    if (count) Decoding<T>(job_, tokens, count, threads_).run();
+                           run->slots, run->cached + t + 1, edit_of(run->token + t, run->row)};
+    const Size most = job_.gains.data ? kMostEdited : count;
+    for (Size t = 0; t < count; t += most) Decoding<T>(job_, tokens + t, min(most, count - t), threads_).run();
   }
 
   const Attend& job_;

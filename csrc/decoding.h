@@ -3,6 +3,8 @@
 // There are too few heads to give each thread its own, so threads split the contexts into pieces, and each
 // query's pieces are merged afterwards. Adjacent tokens whose contexts start with the same slots, such as the
 // branches of a request, share those pieces, so a common prefix is read once.
+//
+// In an invariant pass nothing is shared, and a token's pieces depend on its own length alone.
 #pragma once
 
 #include "partial.h"
@@ -19,6 +21,7 @@ struct Token {
   T* out;
   const int32_t* slots;
   Size length;
+  Edit edit;
   Size partial = 0, pieces = 0;  // its range of the partial results
 };
 
@@ -37,11 +40,14 @@ class Decoding {
         stretches_(2 * count) {}
 
   void run() {
+    Scratch<float> shifts(count_shifts());
+    fill_shifts(shifts);
     find_stretches();
     Size keys = 0, pieces = 0, partials = 0;
     for (Size i = 0; i < stretch_count_; ++i) keys += kv_heads_ * stretches_[i].length;
     threads_ = threads_for(2 * keys * dim_, threads_);
-    const Size longest = max(kShortestPiece, min(keys / (8 * threads_), kLongestPiece));
+    const Size longest =
+        job_.invariant ? kLongestPiece : max(kShortestPiece, min(keys / (8 * threads_), kLongestPiece));
     for (Stretch* stretch = stretches_; stretch < stretches_ + stretch_count_; ++stretch) {
       stretch->pieces = ceil_div(stretch->length, longest);
       stretch->first_piece = stretch->tokens->pieces;
@@ -70,10 +76,34 @@ class Decoding {
 
   struct Task {
     const Stretch* stretch;
-    Size kv_head, index;
+    Size kv_head, index, begin;
     Piece<T> piece;
     Size middle;  // of its span of the total cost
   };
+
+  Size count_shifts() const {
+    Size total = 0;
+    for (Size t = 0; t < count_; ++t) total += tokens_[t].edit.mean_gain ? tokens_[t].length : 0;
+    return total;
+  }
+
+  // A mean over all heads must be known before any of them attends.
+  void fill_shifts(float* shifts) {
+    Size total = 0, blocks = 0;
+    for (Token<T>* token = tokens_; token < tokens_ + count_; ++token) {
+      if (!token->edit.mean_gain) continue;
+      token->edit.shifts = shifts + total;
+      total += token->length;
+      blocks = max(blocks, ceil_div(token->length, kMeanBlock));
+    }
+    if (!total) return;
+    parallel_for(threads_for(total * kv_heads_ * dim_, threads_), count_ * blocks, [&](Size i) {
+      const Token<T>& token = tokens_[i / blocks];
+      const Size begin = i % blocks * kMeanBlock;
+      if (token.edit.shifts && begin < token.length)
+        find_shifts(job_, token.edit, token.q, token.slots, begin, min(kMeanBlock, token.length - begin));
+    });
+  }
 
   static Size common_prefix(const int32_t* a, const int32_t* b, Size most) {
     Size n = 0;
@@ -86,7 +116,7 @@ class Decoding {
   void find_stretches() {
     for (Token<T>*token = tokens_, *end; token < tokens_ + count_; token = end) {
       Size shared = token->length;
-      for (end = token + 1; end < tokens_ + count_; ++end) {
+      for (end = token + 1; end < tokens_ + count_ && !job_.invariant; ++end) {
         const Size common = common_prefix(token->slots, end->slots, min(shared, end->length));
         if (common < kShortestShared || (end - token) * common <= (end - token - 1) * shared) break;
         shared = common;
@@ -110,7 +140,8 @@ class Decoding {
               length * (stretch->count * group_ + 4);  // reading a key is worth some four queries
           const Piece<T> piece{row_of<T>(job_.keys, 0, h), row_of<T>(job_.values, 0, h),
                                stretch->tokens->slots + stretch->begin + begin, length};
-          tasks[count++] = {stretch, h, stretch->first_piece + i, piece, total + cost / 2};
+          tasks[count++] = {
+              stretch, h, stretch->first_piece + i, stretch->begin + begin, piece, total + cost / 2};
           total += cost;
         }
 
@@ -133,7 +164,8 @@ class Decoding {
          ++token)
       for (Size h = task.kv_head * group_; h < (task.kv_head + 1) * group_; ++h)
         queries[count++] = {token->q + h * dim_,
-                            results + (token->partial + task.index) * stride_ + h * partial_size(dim_)};
+                            results + (token->partial + task.index) * stride_ + h * partial_size(dim_),
+                            token->edit.images ? &token->edit : nullptr, task.begin};
     attend_piece<T>(queries, count, task.piece, next, dim_, job_.scale);
   }
 

@@ -49,6 +49,7 @@ struct Attend {
   Norm q_norm, k_norm;
   float scale;
   bool invariant;
+  Array images, gains;  // absent without an edit
 };
 
 // Each is [batch, heads, tokens, head_dim].

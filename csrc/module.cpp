@@ -94,11 +94,11 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
 }
 
 Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
-  PyObject *qkv, *table, *rows, *indices, *cos, *sin, *keys, *values, *q_norm, *k_norm, *out;
+  PyObject *qkv, *table, *rows, *indices, *cos, *sin, *keys, *values, *q_norm, *k_norm, *images, *gains, *out;
   float q_eps, k_eps, scale;
   int invariant;
-  parse(arguments, "OOOOOOOOfOfOfOp", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
-        &q_norm, &q_eps, &k_norm, &k_eps, &out, &invariant);
+  parse(arguments, "OOOOOOOOfOfOfOOOp", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
+        &q_norm, &q_eps, &k_norm, &k_eps, &images, &gains, &out, &invariant);
   const auto take = [&](PyObject* object, int axes) { return arrays.contiguous(object, axes); };
   const Attend job{take(qkv, 2),
                    take(table, 2),
@@ -112,7 +112,9 @@ Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
                    {take(q_norm, 1), q_eps},
                    {take(k_norm, 1), k_eps},
                    scale,
-                   bool(invariant)};
+                   bool(invariant),
+                   take(images, 2),
+                   take(gains, 2)};
   const Dtype dtype = job.keys.dtype;
   const Size tokens = job.qkv.rows, dim = job.keys.columns, kv_width = job.keys.layers * dim;
   REQUIRE(has_model_dtype(job.keys) && dim % 2 == 0);
@@ -123,6 +125,8 @@ Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   REQUIRE(is(job.rows, Dtype::int32, 1, tokens) && is(job.indices, Dtype::int32, 1, tokens));
   REQUIRE(is(job.cos, Dtype::float32, tokens, dim / 2) && is(job.sin, Dtype::float32, tokens, dim / 2));
   REQUIRE(is_or_absent(job.q_norm.weight, dtype, 1, dim) && is_or_absent(job.k_norm.weight, dtype, 1, dim));
+  REQUIRE(!job.gains.data || (is(job.gains, Dtype::float32, tokens, 2) &&
+                              is(job.images, Dtype::int32, job.table.rows, job.table.columns)));
   return [kernel = kernels.attend, job](int threads) { kernel(job, threads); };
 }
 

@@ -1,7 +1,7 @@
 // Attention of a few queries over a piece of one KV head's context, to be merged with the other pieces.
 #pragma once
 
-#include "tiles.h"
+#include "edit.h"
 
 namespace contrafuse::ISA {
 namespace {
@@ -20,6 +20,8 @@ template <class T>
 struct PieceQuery {
   const T* q;
   float* partial;
+  const Edit* edit;
+  Size begin;  // the position of the piece's first key
 };
 
 // Where a piece's rows lie, and which of the next piece to prefetch beside each. The lists run on
@@ -82,8 +84,10 @@ ALWAYS_INLINE void attend_tile(const PieceQuery<T>* queries, const Rows<T> rows,
     dot_tile<Count>(rows.keys + j, staged, dim, tile, [](const T*) {});
     UNROLLED_FOR (int i = 0; i < Count; ++i) memcpy(scores + i * stride + j, tile[i], sizeof tile[i]);
   }
-  for (int i = 0; i < Count; ++i)
+  for (int i = 0; i < Count; ++i) {
+    if (queries[i].edit) edit_scores(*queries[i].edit, queries[i].begin, rows.length, scores + i * stride);
     weigh<T>(scores + i * stride, rows.length, scale, weights + i * stride, queries[i].partial + dim);
+  }
 
   Size c = 0;
   for (; c + 4 * kLanes <= dim; c += 4 * kLanes)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .contract import Attention, Linear, Norm, Packing
+from .contract import Attention, Edits, Linear, Norm, Packing
 
 MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -59,6 +59,17 @@ def check_attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tenso
     for name, norm in (("attention.q_norm", attention.q_norm), ("attention.k_norm", attention.k_norm)):
         if norm is not None:
             op.norm(name, norm, head_dim)
+
+
+def check_attend_edited(
+    qkv: Tensor, packing: Packing, attention: Attention, edits: Edits, out: Tensor
+) -> None:
+    check_attend(qkv, packing, attention, out)
+    op = _Op("attention.keys", attention.keys)
+    op.expect("edits.images", edits.images, tuple(packing.table.shape), torch.int32)
+    op.expect("edits.gains", edits.gains, (len(qkv), 2), torch.float32)
+    if not attention.scale > 0:
+        raise ValueError(f"attention.scale is {attention.scale}; an edit needs a positive one")
 
 
 class _Op:

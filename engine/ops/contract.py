@@ -8,7 +8,7 @@ activations between ops have the model's dtype. Every tensor is contiguous.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
@@ -58,6 +58,8 @@ class Packing:
     sin: Tensor
     spans: list[Span]
     """`rows` and `indices` again, on the host and in packed order, for launches that are not captured."""
+    edited: dict[int, Span] = field(default_factory=dict)
+    """Likewise, the parts of spans whose tokens may have gains in `Edits`, by their first packed token."""
 
 
 class Attention(NamedTuple):
@@ -70,6 +72,18 @@ class Attention(NamedTuple):
     q_norm: Norm | None = None
     """Applied to each head before the rotation."""
     k_norm: Norm | None = None
+
+
+class Edits(NamedTuple):
+    """One layer's attention edits. A token's scores e for image keys, after scaling, become
+
+    e + mean gain · (mean over all heads of |e|) + own gain · |e|
+    """
+
+    images: Tensor
+    """int32, of the table's shape: not 0 where a branch has an image token."""
+    gains: Tensor
+    """float32 [T, 2]: each token's mean gain and own gain. With two zeros it is not edited."""
 
 
 class Region(NamedTuple):
@@ -95,6 +109,8 @@ class Backend:
     attend: Callable[[Tensor, Packing, Attention, Tensor], Launch]
     """Rotates q and k of qkv [T, (query + 2 · KV heads) · head_dim], which it may overwrite, stores every
     token's k and v, then attends: out [T, query heads · head_dim]."""
+    attend_edited: Callable[[Tensor, Packing, Attention, Edits, Tensor], Launch]
+    """The same under edits, with a positive scale. It leaves the rotated q in qkv."""
     project_add: Callable[[Tensor, Linear, Tensor], Launch]
     """stream [T, hidden] += linear(x [T, inputs])."""
     norm_gate: Callable[[Tensor, Norm, Linear, Linear, Tensor], Launch]
@@ -103,7 +119,7 @@ class Backend:
     """Decides each row of the rules from main [·, vocabulary] and other [·, vocabulary] logits of any float
     dtype. Writes float32 scores [rows, vocabulary] if given them, and the record [rows, 7]."""
     capturable: bool = False
-    """Launches of up to `STATIC_TOKENS` tokens read nothing on the host, `Packing.spans` included."""
+    """Launches of up to `STATIC_TOKENS` tokens read nothing on the host, `Packing`'s spans included."""
     graphs: bool = True
     """Whether capturable launches are in fact captured, on CUDA."""
     invariant: "Backend | None" = None

@@ -16,7 +16,7 @@ from .. import _cpu
 from ..rules import Lens, Rules
 from ..rules.checks import check_step
 from . import checks
-from .contract import Attention, Backend, Launch, Linear, Norm, Packing, Region
+from .contract import Attention, Backend, Edits, Launch, Linear, Norm, Packing, Region
 from .torch_checksum import keys_on
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -99,9 +99,15 @@ class _Form(NamedTuple):
 
 
 def _backend(form: _Form) -> Backend:
-    binders = (_norm_project, _attend, _project_add, _norm_gate)
-    norm_project, attend, project_add, norm_gate = (partial(binder, form) for binder in binders)
-    return Backend("native", norm_project, attend, project_add, norm_gate, partial(_step, form.isa))
+    return Backend(
+        "native",
+        norm_project=partial(_norm_project, form),
+        attend=partial(_attend, form),
+        attend_edited=partial(_attend_edited, form),
+        project_add=partial(_project_add, form),
+        norm_gate=partial(_norm_gate, form),
+        step=partial(_step, form.isa),
+    )
 
 
 def _norm_project(form: _Form, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:
@@ -130,11 +136,26 @@ def _project(
 
 def _attend(form: _Form, qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> Launch:
     checks.check_attend(qkv, packing, attention, out)
+    return _attention(form, qkv, packing, attention, None, out)
+
+
+def _attend_edited(
+    form: _Form, qkv: Tensor, packing: Packing, attention: Attention, edits: Edits, out: Tensor
+) -> Launch:
+    checks.check_attend_edited(qkv, packing, attention, edits, out)
+    return _attention(form, qkv, packing, attention, edits, out)
+
+
+def _attention(
+    form: _Form, qkv: Tensor, packing: Packing, attention: Attention, edits: Edits | None, out: Tensor
+) -> Launch:
     keys, values, scale, q_norm, k_norm = attention
     _check_dtype("attention.keys", keys)
     places = (packing.table, packing.rows, packing.indices, packing.cos, packing.sin)
     norms = (*(q_norm or _NO_NORM), *(k_norm or _NO_NORM))
-    operands = _views(qkv, *places, keys, values, scale, *norms, out, form.invariant)
+    operands = _views(
+        qkv, *places, keys, values, scale, *norms, *(edits or (None, None)), out, form.invariant
+    )
     return _cpu.bind("attend", form.isa, torch.get_num_threads, operands)
 
 

@@ -16,6 +16,7 @@ BACKEND = Backend(
     "torch",
     norm_project=bound(torch_decoder.norm_project),
     attend=bound(torch_decoder.attend),
+    attend_edited=bound(torch_decoder.attend_edited),
     project_add=bound(torch_decoder.project_add),
     norm_gate=bound(torch_decoder.norm_gate),
     step=bound(torch_step.step),

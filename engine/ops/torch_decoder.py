@@ -3,7 +3,8 @@
 On a GPU, decoding with these is bound by the host's time for each call, so they make few.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from .contract import Attention, Linear, Norm, Packing
+from .contract import Attention, Edits, Linear, Norm, Packing, Span
+from .torch_edit import gain_bias
 
 # On Hopper torch would put cuDNN first, which builds a plan for every new context length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -38,6 +40,49 @@ def norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor)
 
 
 def attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
+    _attend_rotated(_rotate_and_store(qkv, packing, attention), packing, attention, out)
+
+
+def attend_edited(qkv: Tensor, packing: Packing, attention: Attention, edits: Edits, out: Tensor) -> None:
+    q = _rotate_and_store(qkv, packing, attention)
+    qkv[:, : out.shape[1]] = q.flatten(1)
+    if sum(span.fresh for span in packing.edited.values()) < len(qkv):
+        _attend_rotated(q, packing, attention, out)
+    for token, span in packing.edited.items():
+        images = edits.images[span.row, : span.cached + span.fresh] != 0
+        mean_gain, own_gain = edits.gains[token : token + span.fresh].T[..., None] * images
+        bias = partial(gain_bias, mean_gain=mean_gain, own_gain=own_gain)
+        attend_biased(qkv, token, span, packing, attention, bias, out)
+
+
+def attend_biased(
+    qkv: Tensor,
+    token: int,
+    span: Span,
+    packing: Packing,
+    attention: Attention,
+    bias: Callable[[Tensor], Tensor],
+    out: Tensor,
+) -> None:
+    """Attends in float32 for the span that starts at this packed token, whose q in qkv is rotated.
+
+    `bias` takes the scores [heads, tokens, keys], and returns what to add to them.
+    """
+    tokens, length = slice(token, token + span.fresh), span.cached + span.fresh
+    slots = packing.table[span.row, :length]
+    k, v = (pool.index_select(1, slots).float() for pool in (attention.keys, attention.values))
+    kv_heads, _, head_dim = k.shape
+    q = qkv[tokens, : out.shape[1]].unflatten(1, (-1, head_dim)).transpose(0, 1).float()
+    scores = (q.reshape(kv_heads, -1, head_dim) @ k.mT).view(len(q), -1, length) * attention.scale
+    scores += bias(scores)
+    if span.fresh > 1:
+        scores.masked_fill_(torch.arange(length, device=q.device) > packing.indices[tokens, None], -torch.inf)
+    mixed = scores.softmax(-1).view(kv_heads, -1, length) @ v
+    out[tokens] = mixed.view(q.shape).transpose(0, 1).flatten(1)
+
+
+def _rotate_and_store(qkv: Tensor, packing: Packing, attention: Attention) -> Tensor:
+    """Stores every token's k and v, and returns the rotated q [T, heads, head_dim]."""
     kv_heads, _, head_dim = attention.keys.shape
     qk, v = qkv.view(len(qkv), -1, head_dim).tensor_split([-kv_heads], dim=1)
     if attention.q_norm or attention.k_norm:
@@ -47,7 +92,11 @@ def attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> 
     slots = packing.table[packing.rows, packing.indices]
     attention.keys[:, slots] = k.transpose(0, 1)
     attention.values[:, slots] = v.transpose(0, 1)
-    decoding = 1 < len(packing.spans) == len(qkv)
+    return q
+
+
+def _attend_rotated(q: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
+    decoding = 1 < len(packing.spans) == len(q)
     (_attend_tokens if decoding else attend_spans)(q, packing, attention, out)
 
 

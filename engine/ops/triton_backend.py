@@ -14,7 +14,7 @@ from contrafuse.triton_kernels.decoder.rotary import Cache, bind_rotate
 from contrafuse.triton_kernels.decoder.routes import Projection, Route, fastest, in_order
 
 from . import checks, flash
-from .contract import STATIC_TOKENS, Attention, Backend, Launch, Linear, Norm, Packing, Span
+from .contract import STATIC_TOKENS, Attention, Backend, Edits, Launch, Linear, Norm, Packing, Span
 
 SHORT_SPAN = 64
 """Within a prefill, spans of up to this many tokens share one split-KV launch, which gathers nothing."""
@@ -39,7 +39,9 @@ def backend(choose: Callable[[Projection], Route]) -> Backend:
         checks.check_norm_gate(stream, norm, gate, up, out)
         return bind(Projection(stream, norm, (gate, up), Finish.GATE, out))
 
-    return Backend("triton", norm_project, _attend, project_add, norm_gate, bind_step, capturable=True)
+    return Backend(
+        "triton", norm_project, _attend, _attend_edited, project_add, norm_gate, bind_step, capturable=True
+    )
 
 
 def _default_route(projection: Projection) -> Route:
@@ -51,15 +53,28 @@ def _default_route(projection: Projection) -> Route:
 
 def _attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> Launch:
     checks.check_attend(qkv, packing, attention, out)
+    return _attention(qkv, packing, attention, None, out)
+
+
+def _attend_edited(qkv: Tensor, packing: Packing, attention: Attention, edits: Edits, out: Tensor) -> Launch:
+    checks.check_attend_edited(qkv, packing, attention, edits, out)
+    return _attention(qkv, packing, attention, edits, out)
+
+
+def _attention(
+    qkv: Tensor, packing: Packing, attention: Attention, edits: Edits | None, out: Tensor
+) -> Launch:
     cache = Cache(attention.keys, attention.values, packing.table, packing.rows, packing.indices)
     # A launch of its own, because a token may attend to a slot that another token writes in this pass.
     rotate = bind_rotate(qkv, packing.cos, packing.sin, attention.q_norm, attention.k_norm, cache)
     if len(qkv) <= STATIC_TOKENS:
-        return in_order([rotate, *bind_attention(qkv, cache, attention.scale, out)], qkv.device)
-    return in_order([rotate, partial(_prefill, qkv, packing, attention, cache, out)], qkv.device)
+        return in_order([rotate, *bind_attention(qkv, cache, attention.scale, out, edits=edits)], qkv.device)
+    return in_order([rotate, partial(_prefill, qkv, packing, attention, edits, cache, out)], qkv.device)
 
 
-def _prefill(qkv: Tensor, packing: Packing, attention: Attention, cache: Cache, out: Tensor) -> None:
+def _prefill(
+    qkv: Tensor, packing: Packing, attention: Attention, edits: Edits | None, cache: Cache, out: Tensor
+) -> None:
     long_spans, short_tokens = _sort_spans(tuple(packing.spans), qkv.device)
     if len(short_tokens):
         for launch in bind_attention(qkv, cache, attention.scale, out, short_tokens):
@@ -67,6 +82,10 @@ def _prefill(qkv: Tensor, packing: Packing, attention: Attention, cache: Cache, 
     q = qkv[:, : out.shape[1]].unflatten(1, (-1, attention.keys.shape[2]))
     for tokens, span in long_spans:
         flash.attend_span(q[tokens], span, packing, attention, out[tokens])
+    if edits and packing.edited:  # FlashAttention takes no bias, so these few tokens attend again.
+        edited = _tokens_of(tuple(packing.edited.items()), qkv.device)
+        for launch in bind_attention(qkv, cache, attention.scale, out, edited, edits):
+            launch()
 
 
 @lru_cache(maxsize=1)  # every layer of a pass asks the same, and the copy to the device waits for it
@@ -79,6 +98,12 @@ def _sort_spans(spans: tuple[Span, ...], device: torch.device) -> tuple[list[tup
         else:
             short_tokens += range(end - span.fresh, end)
     return long_spans, torch.tensor(short_tokens, dtype=torch.int32, device=device)
+
+
+@lru_cache(maxsize=1)
+def _tokens_of(spans: tuple[tuple[int, Span], ...], device: torch.device) -> Tensor:
+    tokens = [first + at for first, span in spans for at in range(span.fresh)]
+    return torch.tensor(tokens, dtype=torch.int32, device=device)
 
 
 BACKEND = backend(_default_route)

@@ -35,16 +35,16 @@ class Executor:
         """`invariant` asks for the ops whose result for a token does not depend on the others."""
         program = self._program(len(packed.tokens), invariant)
         readout = self._readout(len(packed.reads), layers, stage) if packed.reads else None
-        program.load(packed)
+        edited = program.load(packed)
         images = packed if packed.features else None
 
         def work() -> None:
-            program.run(readout.taps if readout else {}, images)
+            program.run(readout.taps if readout else {}, edited, images)
             if readout:
                 readout.run()
 
-        if self._graphs and readout and len(packed.tokens) <= STATIC_TOKENS and not images:
-            self._graphs.run((program, readout), work)
+        if self._graphs and readout and len(packed.tokens) <= STATIC_TOKENS and packed.capturable:
+            self._graphs.run((program, readout, *edited), work)
         else:
             work()
         return readout.output if readout else None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..prompts.batch import TOKEN_INPUTS
 from ..prompts.prompt import Prompt
+from .attention_editor import AttentionEditor
 from .families import FAMILIES
 from .feature_cache import FeatureCache
 from .forward_batch import Features, ForwardBatch, NewBranch, Output, Span
@@ -55,6 +56,7 @@ class TransformersWorker:
         self._view, self._model, self._images = view, view.model, images
         self._cache_argument = "cache" if "cache" in view.arguments else "past_key_values"
         self._taps = LayerTaps(view)
+        self._editor = AttentionEditor(view)
         self._branches: dict[int, _BranchState] = {}
         self._unencoded: WeakKeyDictionary[Features, tuple[Prompt, Usage]] = WeakKeyDictionary()
         self._running: Features | None = None
@@ -145,11 +147,12 @@ class TransformersWorker:
         )
         self._running = span.features
         forward = partial(self._model, **inputs, return_dict=True)
-        output, states = (
-            self._taps.run(forward, layers, span.rows)
-            if layers
-            else (forward(output_hidden_states=False), None)
-        )
+        with self._editor.editing(span):
+            output, states = (
+                self._taps.run(forward, layers, span.rows)
+                if layers
+                else (forward(output_hidden_states=False), None)
+            )
         state.cache = output[self._cache_argument]
         if span.checkpoint:
             state.checkpoints[len(state.tokens)] = copy.deepcopy(state.cache)

@@ -63,6 +63,11 @@ class Span(NamedTuple):
     edit_start: int = 0
     """The position of the first token whose query is edited, which is the prompt's last."""
 
+    @property
+    def edited(self) -> int:
+        """How many of the last tokens have an edited query."""
+        return max(0, len(self.tokens) - max(0, self.edit_start - self.start)) if self.edit else 0
+
 
 @dataclass
 class ForwardBatch:

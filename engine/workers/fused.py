@@ -7,9 +7,10 @@ import torch
 
 from ..errors import InputError, NotFiniteError
 from ..ops import contract
-from ..ops.contract import Backend
+from ..ops.contract import STATIC_TOKENS, Backend
 from ..prompts.prompt import Prompt
 from .decoder import Decoder
+from .edited_launches import EditedSpan
 from .executor import Executor
 from .families import FAMILIES
 from .feature_cache import FeatureCache
@@ -130,6 +131,10 @@ class FusedWorker:
             branch, start, end = self._branches[span.branch], self._mapped[span.branch], len(span.slots)
             row = self._storage.table[branch.id, start:end]
             row.copy_(torch.tensor(span.slots[start:], dtype=torch.int32), non_blocking=True)
+            if span.edit:
+                images = set(span.image_positions)
+                marks = torch.tensor([at in images for at in range(start, end)], dtype=torch.int32)
+                self._storage.images[branch.id, start:end].copy_(marks, non_blocking=True)
             self._mapped[branch.id] = end
             start = max(start, branch.cached)
             slots += span.slots[start:]
@@ -150,4 +155,11 @@ def _pack(spans: Sequence[Span]) -> Packed:
         packed.slots += span.slots[span.start : end]
         packed.spans.append(contract.Span(span.branch, span.start, len(span.tokens)))
         packed.reads += range(offset + end - span.rows, offset + end)
+        if span.edit:
+            # In pieces, since torch holds all the scores of one at a time.
+            for start in range(end - span.edited, end, STATIC_TOKENS):
+                piece = contract.Span(span.branch, start, min(STATIC_TOKENS, end - start))
+                packed.edited.append(
+                    EditedSpan(offset + start, piece, span.edit, start - span.edit_start + 1)
+                )
     return packed

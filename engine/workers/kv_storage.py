@@ -19,6 +19,8 @@ class KVStorage:
         """RoPE's cosines and sines. They are worked out ahead, so that a pass only looks them up."""
         self._rotary = decoder.rotary
         self.table = torch.zeros(64, 1024, dtype=torch.int32, device=empty.device)
+        self.images = torch.zeros_like(self.table)
+        """1 where an edited branch has an image token. The rows of other branches may hold anything."""
         self.slot_bytes = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * empty.element_size()
 
     @property
@@ -49,4 +51,4 @@ class KVStorage:
         wider, taller = (
             2 * need - has if need > has else 0 for need, has in ((longest, width), (rows, height))
         )
-        self.table = F.pad(self.table, (0, wider, 0, taller))
+        self.table, self.images = (F.pad(x, (0, wider, 0, taller)) for x in (self.table, self.images))

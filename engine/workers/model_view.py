@@ -34,6 +34,11 @@ class ModelView:
             if child is tower:
                 setattr(self.inner, name, change(tower))
 
+    def decoder_layers(self) -> nn.ModuleList | None:
+        depth = self.model.config.get_text_config().num_hidden_layers
+        lists = (one for one in self.model.get_decoder().modules() if isinstance(one, nn.ModuleList))
+        return next((layers for layers in lists if len(layers) == depth), None)
+
     def private(self, module: nn.Module) -> Any:
         """Swaps a submodule, and those above it, for shallow copies, and returns the submodule's copy.
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from ..ops.contract import Attention, Backend, Launch, Packing, Span, bucket
 from ..rules import Lens
 from .decoder import Decoder
+from .edited_launches import EditedLaunches, EditedSpan
 from .forward_batch import Output
 from .kv_storage import KVStorage
 from .worker import Stage
@@ -29,6 +30,12 @@ class Packed:
     image_positions: list[int] = field(default_factory=list)
     features: list[Tensor] = field(default_factory=list)
     """The image tokens' features, in runs of [1 + DeepStack layers, tokens, hidden]."""
+    edited: list[EditedSpan] = field(default_factory=list)
+
+    @property
+    def capturable(self) -> bool:
+        """Whether the pass needs neither image features nor a caller's bias function."""
+        return not self.features and all(one.edit.bias is None for one in self.edited)
 
 
 class Buffers(NamedTuple):
@@ -67,20 +74,24 @@ class Program:
         self._tokens, self._slots, rows, indices, self._reads = self._indices[:, : len(stream)]
         self._rotations = list(zip(storage.rotations, (cos, sin), strict=True))
         self._packing = packing = Packing(storage.table, rows, indices, cos, sin, [])
+        attentions = [
+            Attention(keys, values, layer.scale, layer.q_norm, layer.k_norm)
+            for layer, keys, values in zip(decoder.layers, storage.keys, storage.values, strict=True)
+        ]
+        self._edited = EditedLaunches(backend, qkv, packing, attentions, storage.images, mixed)
         self._layers = [
             (
                 backend.norm_project(stream, layer.attention_norm, layer.qkv, qkv),
-                backend.attend(
-                    qkv, packing, Attention(keys, values, layer.scale, layer.q_norm, layer.k_norm), mixed
-                ),
+                backend.attend(qkv, packing, attention, mixed),
                 backend.project_add(mixed, layer.output, stream),
                 backend.norm_gate(stream, layer.mlp_norm, layer.gate, layer.up, gated),
                 backend.project_add(gated, layer.down, stream),
             )
-            for layer, keys, values in zip(decoder.layers, storage.keys, storage.values, strict=True)
+            for layer, attention in zip(decoder.layers, attentions, strict=True)
         ]
 
-    def load(self, packed: Packed) -> None:
+    def load(self, packed: Packed) -> dict[int, Launch]:
+        """Returns the launches that take the place of the attention in the layers that the pass edits."""
         rows = [span.row for span in packed.spans for _ in range(span.fresh)]
         indices = [span.cached + at for span in packed.spans for at in range(span.fresh)]
         width = self._indices.shape[1]
@@ -88,8 +99,11 @@ class Program:
         padded = torch.tensor([line + [0] * (width - len(line)) for line in lines], dtype=torch.int32)
         self._indices.copy_(padded, non_blocking=True)
         self._packing.spans = packed.spans
+        return self._edited.load(packed.edited) if packed.edited else {}
 
-    def run(self, taps: Mapping[int, Tensor], images: Packed | None = None) -> None:
+    def run(
+        self, taps: Mapping[int, Tensor], edited: Mapping[int, Launch], images: Packed | None = None
+    ) -> None:
         """Leaves the output of each layer that `taps` names in its tensor, for the tokens that are read."""
         stream = self._stream
         stream.copy_(F.embedding(self._tokens, self._decoder.embedding))
@@ -101,9 +115,12 @@ class Program:
             embeddings, *deepstack = torch.cat(images.features, dim=1)
             stream[where] = embeddings.float()
         reads = self._reads[: max((states.shape[0] for states in taps.values()), default=0)]
-        for layer, launches in enumerate(self._layers):
-            for launch in launches:
-                launch()
+        for layer, (project, attend, add_attention, gate, add_mlp) in enumerate(self._layers):
+            project()
+            edited.get(layer, attend)()
+            add_attention()
+            gate()
+            add_mlp()
             if layer < len(deepstack):
                 stream[where] += deepstack[layer]
             if layer in taps:

@@ -14,7 +14,7 @@ from ..ops import torch_backend
 from ..ops.audit import Audit, MismatchError, relative_error, tensors_in
 from ..ops.contract import Backend, Launch
 from ..ops.torch_step import keyword_probabilities
-from ..rules import Confidence, Decision, Hesitation, Lens, Margin, Row, Rules
+from ..rules import AttentionEdit, Confidence, Decision, Hesitation, Lens, Margin, Row, Rules
 from .decoder import Decoder
 from .feature_cache import FeatureCache
 from .forward_batch import ForwardBatch, NewBranch, Output, Span
@@ -36,7 +36,19 @@ _PASSES = (
     ((2, 1),),
     ((2, 7), (1, 9)),
     ((1, 1), (2, 1)),
+    ((1, 1), (2, 1)),
+    ((1, 6), (2, 10)),
+    ((2, 1), (1, 1)),
 )
+# The mean and own gains of the edited branches, by pass. They apply in one layer, to a span's last tokens.
+_GAINS = {
+    0: {1: (0.5, 0.0), 2: (0.0, 0.5)},
+    8: {1: (1.0, 0.5)},
+    9: {1: (0.0, 1.0), 2: (0.5, 0.5)},
+    10: {1: (0.0, -1.0), 2: (1.0, 0.0)},
+}
+_EDITED_TOKENS = 7
+_IMAGES = {1: (*range(3, 70), *range(90, 150)), 2: range(3, 14)}
 _SHARED = 8
 """The second branch starts with this many tokens of the first, in the same slots."""
 _SLOTS = 208
@@ -166,12 +178,19 @@ def _batches(decoder: Decoder) -> Iterator[ForwardBatch]:
     slots = {1: order[:_SLOTS], 2: order[:_SHARED] + order[_SLOTS:]}
     lengths = {1: 0, 2: _SHARED}
     new = [NewBranch(branch, cached, [[0]] * decoder.position_axes) for branch, cached in lengths.items()]
-    for sizes in _PASSES:
+    for turn, sizes in enumerate(_PASSES):
         batch = ForwardBatch(new, layers=_LAYERS, slots=len(order), prefill=bool(new))
         for branch, size in sizes:
             tokens = draws.choices(range(len(decoder.embedding)), k=size)
-            batch.spans.append(Span(branch, lengths[branch], tokens, slots[branch], 1, _LAYERS))
+            span = Span(branch, lengths[branch], tokens, slots[branch], 1, _LAYERS)
             lengths[branch] += size
+            if gains := _GAINS.get(turn, {}).get(branch):
+                span = span._replace(
+                    image_positions=_IMAGES[branch],
+                    edit=AttentionEdit((1,), *gains),
+                    edit_start=lengths[branch] - _EDITED_TOKENS,
+                )
+            batch.spans.append(span)
         yield batch
         new = []
 

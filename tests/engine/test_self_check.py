@@ -30,7 +30,7 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 MESSAGES = zoo.conversation("What is in the picture?", zoo.picture(0))
 METHODS = [cf.TPCD(), zoo.htdc_for("llava"), cf.VCD()]
 TRITON, NO_GRAPHS, TORCH = "triton", "triton without graphs", "torch"
-OPS = ["norm_project", "attend", "project_add", "norm_gate"]
+OPS = ["norm_project", "attend", "attend_edited", "project_add", "norm_gate"]
 
 
 class Replays:
@@ -248,7 +248,21 @@ def one_wrong_channel(launch, stream, norm, linears, out):
     out[:, -1].zero_()
 
 
+def without_gain(column):
+    def fault(launch, qkv, packing, attention, edits, out):
+        kept = edits.gains.clone()
+        edits.gains[:, column].zero_()
+        launch()
+        edits.gains.copy_(kept)
+
+    return fault
+
+
 FAULTS = {
+    "no mean gain": ("attend_edited", without_gain(0)),
+    "no own gain": ("attend_edited", without_gain(1)),
+    "an edited prefill": ("attend_edited", scaled(1.05, slice(175, 176), range(STATIC_TOKENS + 1, 1000))),
+    "an edited step": ("attend_edited", scaled(1.05, tokens=[2])),
     "one token of a prefill": ("attend", scaled(1.05, slice(100, 101), range(STATIC_TOKENS + 1, 1000))),
     "the short span": ("attend", scaled(1.05, slice(-1, None), range(STATIC_TOKENS + 1, 1000))),
     "one-branch steps": ("project_add", scaled(1.05, tokens=[1])),
@@ -340,7 +354,7 @@ def test_without_graphs_no_route_is_timed(monkeypatch, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("stale", ["tokens", "rotations", "positions", "branches", "reads", "rules"])
+@pytest.mark.parametrize("stale", ["tokens", "rotations", "positions", "branches", "reads", "gains", "rules"])
 def test_a_graph_that_replays_stale_inputs(gpu, caplog, stale, dtype):
     tables = []
     load = Rules.load
@@ -353,6 +367,7 @@ def test_a_graph_that_replays_stale_inputs(gpu, caplog, stale, dtype):
             "positions": [program._packing.indices],
             "branches": [program._packing.rows],
             "reads": [program._reads],
+            "gains": [program._edited._gains],
             "rules": tables,
         }[stale]
 
@@ -490,6 +505,18 @@ def test_a_later_fault_that_is_not_the_backends(gpu, error):
         engine.chat(MESSAGES, max_new_tokens=2)
     assert_answers(engine)
     assert engine.backend == TRITON
+
+
+def test_a_fault_in_a_callers_bias_is_not_the_backends(gpu, caplog):
+    class Faulty(cf.Method):
+        def plan(self, context):
+            return cf.Plan(edit=cf.AttentionEdit((1,), bias=raising(RuntimeError("no such head"))))
+
+    engine = gpu.engine()
+    with pytest.raises(cf.InputError, match="raised RuntimeError: no such head"):
+        engine.chat(MESSAGES, Faulty(), max_new_tokens=2)
+    assert_answers(engine)
+    assert (engine.backend, warnings_in(caplog)) == (TRITON, [])
 
 
 def test_an_explicit_triton_never_steps_down(gpu):

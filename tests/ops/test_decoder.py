@@ -5,7 +5,9 @@ import dataclasses
 import pytest
 import torch
 from decoder_cases import (
+    EDITED_PASSES,
     PASSES,
+    PLAIN,
     PROJECTIONS,
     AttendProblem,
     Tensors,
@@ -86,21 +88,41 @@ def test_norm_gate_saturates(backend, tensors):
     assert exact(out)[:, :32].abs().max() < 1e-20
 
 
-@pytest.mark.parametrize("case", PASSES.values(), ids=PASSES)
+@pytest.mark.parametrize(
+    "case",
+    [*PASSES.values(), *EDITED_PASSES.values()],
+    ids=[*PASSES, *(f"edited-{name}" for name in EDITED_PASSES)],
+)
 def test_attend(backend, tensors, case):
     problem = AttendProblem(case, tensors)
-    launch = backend.attend(problem.qkv, problem.packing, problem.attention, problem.out)
+    launch = problem.bind(backend)
     for _ in range(2):
         problem.draw()
         out, *pools = problem.expected()
+        queries = problem.rotated_queries()
         launch()
         assert_accurate(problem.out[: problem.real], out, tensors.dtype)
+        if case.edits:
+            assert_accurate(problem.qkv[:, : queries.shape[1]], queries, tensors.dtype)
         for actual, expected in zip(map(exact, problem.attention[:2]), pools, strict=True):
             if case.padding:  # any padding token may be the last to write their slot
                 actual[:, int(problem.packing.table[0, 0])] = torch.nan
             assert torch.equal(actual.isnan(), expected.isnan())
             assert_accurate(actual.nan_to_num(), expected.nan_to_num(), tensors.dtype)
     tensors.assert_sentinels()
+
+
+@pytest.mark.parametrize("name", ["own-beside-plain", "shared-prefix", "prefix-written-now", "prefill"])
+def test_an_edit_changes_no_bit_of_the_other_branches(backend, place, name):
+    edited = EDITED_PASSES[name]
+    problem = AttendProblem(edited, Tensors(torch.bfloat16, place))
+    problem.draw()
+    qkv, plain = problem.qkv.clone(), problem.out.clone()
+    backend.attend(qkv, problem.packing, problem.attention, plain)()
+    problem.bind(backend)()
+    row = 1 + edited.edits.index(PLAIN)
+    others = problem.packing.rows == row
+    assert torch.equal(problem.out[others], plain[others]) and not torch.equal(problem.out, plain)
 
 
 @pytest.fixture
@@ -143,3 +165,11 @@ def test_binding_names_a_bad_attention_argument(checking, place):
     ]:
         with pytest.raises(ValueError, match=message):
             checking.attend(*arguments)
+    edits = problem.edits
+    for message, *arguments in [
+        ("edits.images has shape", attention, edits._replace(images=edits.images[1:])),
+        ("edits.gains is", attention, edits._replace(gains=edits.gains.double())),
+        ("an edit needs a positive one", attention._replace(scale=-1.0), edits),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            checking.attend_edited(qkv, packing, *arguments, out)

@@ -6,11 +6,13 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from decoder_cases import (
+    EDITED_PASSES,
     PASSES,
     AttendProblem,
     BareTensors,
@@ -72,7 +74,8 @@ def test_projections_of_random_shapes(isa, tensors, threads):
         assert_accurate(out, expected, tensors.dtype)
 
 
-def test_attention_of_random_passes(isa, tensors, threads):
+@pytest.mark.parametrize("edited", [False, True])
+def test_attention_of_random_passes(isa, tensors, threads, edited):
     draw = random.Random(0)
     for _ in range(10):
         shared, kv_heads = draw.choice([0, 20, 70, 300]), draw.randint(1, 3)
@@ -82,10 +85,13 @@ def test_attention_of_random_passes(isa, tensors, threads):
         ]
         head_dim = draw.choice([2, 16, 34, 64, 72, 96])
         case = Pass(tuple(spans), kv_heads * draw.randint(1, 8), kv_heads, head_dim, shared=shared)
+        if edited:
+            edits = [(draw.randint(0, fresh), *draw.choices([0, 0.5, -0.3], k=2)) for _, fresh in spans]
+            case = replace(case, edits=tuple(edits))
         problem = AttendProblem(case, tensors)
         problem.draw()
         expected, *_ = problem.expected()
-        native.backend(isa).attend(problem.qkv, problem.packing, problem.attention, problem.out)()
+        problem.bind(native.backend(isa))()
         assert_accurate(problem.out, expected, tensors.dtype)
 
 
@@ -128,13 +134,13 @@ def test_the_tower_ops_name_a_bad_argument():
         native.linear(x, torch.zeros(4, 3))
 
 
-@pytest.mark.parametrize("case", ["decode", "prefill"])
+@pytest.mark.parametrize("case", [PASSES["decode"], PASSES["prefill"], EDITED_PASSES["mean"]])
 def test_nan_reaches_the_output(isa, tensors, case):
     """The step reports NaN logits, so no op on the way may hide them."""
-    backend, problem = native.backend(isa), AttendProblem(PASSES[case], tensors)
+    backend, problem = native.backend(isa), AttendProblem(case, tensors)
     problem.draw()
     problem.qkv[-1, 0] = math.nan
-    backend.attend(problem.qkv, problem.packing, problem.attention, problem.out)()
+    problem.bind(backend)()
     assert problem.out[-1, 0].isnan() and not problem.out[:-1].isnan().any()
 
     gate, out = tensors.linear(5, 8, bias=True), tensors.unset(1, 5)
@@ -191,6 +197,9 @@ def test_the_module_checks_its_own_operands(isa, monkeypatch):
     problem, linear = AttendProblem(PASSES["prefix-written-now"], make), make.linear(6, 8, bias=True)
     problem.draw()
     backend.attend(problem.qkv, problem.packing, problem.attention, problem.out)
+    edited = AttendProblem(EDITED_PASSES["prefix-written-now"], make)
+    edited.draw()
+    edited.bind(backend)
     backend.norm_gate(make.noise(2, 8), make.norm(8), linear, linear, make.unset(2, 6))
     backend.project_add(make.noise(2, 8), linear, make.noise(2, 6))
     native.full_attention(*make.noise(3, 2, 2, 5, 4), 1.0, isa)

@@ -67,8 +67,9 @@ def test_projections_ignore_the_cut(ordinary, tensors, threads, tokens, inputs, 
         Pass(((0, 150), (70, 9)), heads=9, kv_heads=3, head_dim=64),
         Pass(((60, 75), (3, 20)), heads=1, kv_heads=1, head_dim=22, norms=True),
         Pass(((100, 40), (0, 5)), heads=7, kv_heads=1, head_dim=16, saturated=True),
+        Pass(((250, 150), (270, 9)), heads=9, kv_heads=3, shared=200, edits=((140, 0.5, 0), (1, 0.2, 0.5))),
     ],
-    ids=["grouped", "odd-head", "saturated"],
+    ids=["grouped", "odd-head", "saturated", "edited"],
 )
 def test_attention_ignores_the_cut_and_the_other_branches(ordinary, tensors, threads, case):
     problem = AttendProblem(case, tensors)
@@ -81,7 +82,12 @@ def test_attention_ignores_the_cut_and_the_other_branches(ordinary, tensors, thr
         for chosen in passes:
             places = (x[chosen] for x in (packing.rows, packing.indices, packing.cos, packing.sin))
             qkv, mixed = problem.qkv[chosen].clone(), out[chosen].clone()
-            ordinary.invariant.attend(qkv, Packing(packing.table, *places, []), attention, mixed)()
+            arguments = qkv, Packing(packing.table, *places, []), attention
+            edits = problem.edits._replace(gains=problem.edits.gains[chosen])
+            if edits.gains.any():
+                ordinary.invariant.attend_edited(*arguments, edits, mixed)()
+            else:
+                ordinary.invariant.attend(*arguments, mixed)()
             out[chosen] = mixed
         return out, keys, values
 

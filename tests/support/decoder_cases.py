@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional as F
 
-from contrafuse.ops.contract import Attention, Linear, Norm, Packing, Span
+from contrafuse.ops.contract import Attention, Edits, Linear, Norm, Packing, Span
 
 # (RMS error / RMS of the reference, largest error / largest reference). Half precision gets a few roundings.
 BOUNDS = {torch.float32: (4e-6, 2e-5), torch.bfloat16: (2**-7, 2**-6), torch.float16: (2**-10, 2**-9)}
@@ -119,6 +119,8 @@ class Pass:
     """Every branch has the first one's first slots, whether it wrote them earlier or writes them now."""
     padding: int = 0
     saturated: bool = False
+    edits: tuple[tuple[int, float, float], ...] = ()
+    """For each span: how many of its last tokens are edited, their mean gain, and their own gain."""
 
 
 PASSES = {
@@ -139,9 +141,28 @@ PASSES = {
     "prefill": Pass(((0, 171), (150, 29)), heads=2, kv_heads=1, shared=150),
 }
 
+PLAIN = (0, 0, 0)
+EDITED_PASSES = {
+    "first-token": Pass(((0, 1),), edits=((1, 0.5, 0.5),)),
+    "mean": Pass(((37, 1),), heads=9, kv_heads=3, head_dim=64, edits=((1, 0.5, 0),)),
+    "own-beside-plain": Pass(
+        ((83, 1), (19, 1)), heads=9, kv_heads=3, head_dim=64, edits=((1, 0, 0.5), PLAIN)
+    ),
+    "long": Pass(((530, 1),), heads=3, kv_heads=1, head_dim=64, edits=((1, 0.5, 0.2),)),
+    "wide-group": Pass(((70, 1),), heads=7, kv_heads=1, head_dim=128, norms=True, edits=((1, -0.5, -1.5),)),
+    "odd-head": Pass(((9, 1), (3, 2)), heads=3, kv_heads=3, head_dim=22, edits=(PLAIN, (1, 1, 0))),
+    "shared-prefix": Pass(((45, 1), (50, 1), (40, 1)), shared=40, edits=((1, 0.5, 0), PLAIN, (1, 0, 0.5))),
+    "padding": Pass(((20, 1), (5, 2)), padding=5, edits=((1, 0, 0.3), (2, 0.7, 0))),
+    "catch-up": Pass(((60, 7), (30, 19)), heads=3, kv_heads=1, edits=((7, 0.5, 0), (12, 0.2, 0.3))),
+    "prefix-written-now": Pass(((0, 21), (17, 6)), norms=True, shared=17, edits=(PLAIN, (1, 0.5, 0.5))),
+    "saturated": Pass(((150, 1), (3, 1)), saturated=True, edits=((1, 0.5, 0), (1, 0, 0.5))),
+    "prefill": Pass(((0, 140), (9, 3), (5, 1)), heads=2, kv_heads=1, edits=((1, 0.5, 0), (2, 0, 0.5), PLAIN)),
+    "long-catch-up": Pass(((20, 135),), heads=2, kv_heads=1, edits=((133, 0.5, 0.2),)),
+}
+
 
 class AttendProblem:
-    """The arguments of `attend` for a pass. `draw` rewrites them in place, slots included."""
+    """The arguments of a pass's attention, edited or not. `draw` rewrites them in place, slots included."""
 
     def __init__(self, case, tensors):
         self.case, self.tensors = case, tensors
@@ -163,6 +184,18 @@ class AttendProblem:
         )
         self.qkv = tensors.unset(tokens, (case.heads + 2 * case.kv_heads) * dim)
         self.out = tensors.unset(tokens, case.heads * dim)
+        self.edits = Edits(tensors.of(table, torch.int32), tensors.of(torch.zeros(tokens, 2), torch.float32))
+        end = 0
+        for (row, cached, fresh), (count, *gains) in zip(spans, case.edits, strict=False):
+            end += fresh
+            if count:
+                self.packing.edited[end - count] = Span(row, cached + fresh - count, count)
+                self.edits.gains[end - count : end] = torch.tensor(gains)
+
+    def bind(self, backend):
+        if self.case.edits:
+            return backend.attend_edited(self.qkv, self.packing, self.attention, self.edits, self.out)
+        return backend.attend(self.qkv, self.packing, self.attention, self.out)
 
     def draw(self):
         case, packing, tensors = self.case, self.packing, self.tensors
@@ -184,6 +217,11 @@ class AttendProblem:
         packing.cos.copy_(angles.cos().round(decimals=6))
         packing.sin.copy_(angles.sin().round(decimals=6))
         self.out.fill_(math.nan)
+        if case.edits:
+            # Scattered image keys, and a stretch without any that is longer than a block of them.
+            images = tensors.noise(*table.shape) > -0.3
+            images[:, 90:170] = False
+            self.edits.images.copy_(images)
 
     def _activations(self, *shape):
         noise = self.tensors.noise(*shape)
@@ -205,8 +243,15 @@ class AttendProblem:
         for t in range(self.real):
             slots = table[rows[t], : indices[t] + 1]
             scores = q[t].unflatten(0, (case.kv_heads, -1)) @ keys[:, slots].mT * attention.scale
+            mean_gain, own_gain = exact(self.edits.gains[t])
+            bias = mean_gain * scores.abs().mean((0, 1)) + own_gain * scores.abs()
+            scores += bias * exact(self.edits.images[rows[t], : indices[t] + 1])
             out.append((scores.softmax(-1) @ values[:, slots]).flatten())
         return torch.stack(out), keys, values
+
+    def rotated_queries(self):
+        q = exact(self.qkv).unflatten(1, (-1, self.case.head_dim))[:, : self.case.heads]
+        return self._rotated(q, self.attention.q_norm).flatten(1)
 
     def _rotated(self, x, norm):
         turn = torch.complex(exact(self.packing.cos), exact(self.packing.sin))

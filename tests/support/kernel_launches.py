@@ -8,7 +8,17 @@ from contrafuse.triton_kernels.decoder.projection import Finish
 from contrafuse.triton_kernels.decoder.rotary import Cache, bind_rotate
 from contrafuse.triton_kernels.decoder.routes import Projection, candidates
 
-KERNELS = {"_project", "_normalize", "_activate", "_rotate", "_attend", "_combine", "scan", "merge"}
+KERNELS = {
+    "_project",
+    "_normalize",
+    "_activate",
+    "_rotate",
+    "_mean_scores",
+    "_attend",
+    "_combine",
+    "scan",
+    "merge",
+}
 
 
 def projection(kind, tokens, shape, dtype):
@@ -35,7 +45,7 @@ def launch_projection(kind, tokens, shape, dtype, padded=True):
                 launch()
 
 
-def launch_attention(tokens, shape, dtype, listed=False):
+def launch_attention(tokens, shape, dtype, listed=False, edited=False):
     pool = torch.empty(shape.kv_heads, 9001, shape.head_dim, dtype=dtype)
     rows, angles = torch.empty(tokens, dtype=torch.int32), torch.empty(tokens, shape.head_dim // 2)
     cache = Cache(pool, pool, rows.new_empty(5, 777), rows, rows)
@@ -43,7 +53,8 @@ def launch_attention(tokens, shape, dtype, listed=False):
     out = pool.new_empty(tokens, shape.heads * shape.head_dim)
     norm = (pool.new_empty(shape.head_dim), 1e-6) if shape.qk_norm else None
     bind_rotate(qkv, angles, angles, norm, norm, cache)()
-    for launch in bind_attention(qkv, cache, 0.1, out, rows if listed else None):
+    edits = (cache.table, torch.empty(tokens, 2)) if edited else None
+    for launch in bind_attention(qkv, cache, 0.1, out, rows if listed else None, edits):
         launch()
 
 

@@ -6,14 +6,14 @@ from importlib.util import module_from_spec
 
 import pytest
 import torch
-from decoder_cases import PASSES, AttendProblem, Pass, Tensors, assert_accurate
+from decoder_cases import EDITED_PASSES, PASSES, AttendProblem, Pass, Tensors, assert_accurate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
 from contrafuse.ops import flash
 from contrafuse.ops.triton_backend import BACKEND
-from contrafuse.triton_kernels.decoder import attention
+from contrafuse.triton_kernels.decoder import attention, edit
 from contrafuse.triton_kernels.gpu import Gpu
 
 MIXED = Pass(((9, 1), (5, 140), *((i, 1) for i in range(6)), (70, 5), (0, 70)), heads=4, kv_heads=1)
@@ -23,12 +23,13 @@ SPLIT = {
     # The first fresh tokens see nothing in the second block, and three heads do not fill a tile.
     "across-blocks": Pass(((3, 1), (61, 7)), heads=3, kv_heads=1),
     "group-above-a-tile": Pass(((80, 2),), heads=20, kv_heads=1),
+    **{f"edited-{name}": EDITED_PASSES[name] for name in ("long", "catch-up", "prefill")},
     "within-a-prefill": Pass(((70, 1), (0, 130), (63, 2)), heads=2, kv_heads=1),
 }
 
 
 def bound(problem):
-    return BACKEND.attend(problem.qkv, problem.packing, problem.attention, problem.out)
+    return problem.bind(BACKEND)
 
 
 def assert_attends(problem, launch):
@@ -43,6 +44,8 @@ def assert_attends(problem, launch):
 @pytest.mark.parametrize("case", SPLIT.values(), ids=SPLIT)
 def test_splits_combine(case, dtype, device, monkeypatch):
     monkeypatch.setattr(attention, "MAX_SPLITS", 4)
+    monkeypatch.setattr(edit, "_PROGRAMS", 32)
+    monkeypatch.setattr(edit, "_ELEMENTS", 2048)
     problem = AttendProblem(case, Tensors(dtype, device))
     assert_attends(problem, bound(problem))
 

@@ -29,6 +29,7 @@ def covering():
     launch_attention(1, LLAVA, torch.bfloat16)
     launch_attention(128, QWEN, torch.float16, listed=True)
     launch_attention(2, QWEN, torch.float32)
+    launch_attention(1, LLAVA, torch.bfloat16, edited=True)
     bind_activate(*torch.empty(2, 600, LLAVA.inner, dtype=torch.bfloat16))()
 
 
@@ -38,7 +39,7 @@ def kernels(request):
 
 
 def test_nothing_spills_or_outgrows_shared_memory(kernels):
-    names = {"_project", "_normalize", "_activate", "_rotate", "_attend", "_combine"}
+    names = {"_project", "_normalize", "_activate", "_rotate", "_mean_scores", "_attend", "_combine"}
     assert {kernel.name for kernel in kernels} == names
     for kernel in kernels:
         assert kernel.spilled == 0, kernel

@@ -8,6 +8,9 @@ of the context. Adjacent tokens form tiles. Within a tile, the first token of ea
 that branch's tokens and all the query heads of its group, and the others' programs return at once; so a
 catch-up reads its context once a tile, not once a token. With more than one split, a second launch of
 (tokens, query heads) programs combines the partial results in a fixed order.
+
+Under edits, a token's scores e for image keys become e + mean gain · mean |e| + own gain · |e|, with the
+means over all heads from a launch before (edit.py). Without edits, none of that is compiled in.
 """
 
 import math
@@ -22,6 +25,7 @@ from torch import Tensor
 from ..gpu import gpu_of
 from ..portable import INTERPRETED, dot, dynamic_range, narrow
 from ..scratch import scratch
+from .edit import bind_mean_scores
 from .rotary import Cache
 
 MAX_SPLITS = 1 if INTERPRETED else 16
@@ -42,7 +46,8 @@ def _token(chosen, position, present):
 
 @triton.jit(do_not_specialize=["count", "slots", "longest"])
 def _attend(
-    qkv, keys, values, table, rows, indices, chosen, sums, moments, out, scale, count, slots, longest,
+    qkv, keys, values, table, rows, indices, chosen, images, gains, means, sums, moments, out,
+    scale, count, slots, longest,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
     QUERIES: tl.constexpr, BLOCK: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
@@ -66,6 +71,11 @@ def _attend(
     q = tl.load(qkv + ((token * (KV_HEADS * (GROUP + 2)) + head) * DIM)[:, None] + channel, inside, 0.0)
     table += row.to(tl.int64) * longest
     first_slot = kv_head.to(tl.int64) * slots
+    if gains is not None:
+        images += row.to(tl.int64) * longest
+        means += position.to(tl.int64)[:, None] * longest
+        mean_gain = tl.load(gains + 2 * token, mine, 0.0)[:, None] * scale
+        own_gain = tl.load(gains + 2 * token + 1, mine, 0.0)[:, None]
 
     length = tl.max(last) + 1
     # A finite start keeps −inf − −inf away from a query that sees nothing in this split.
@@ -79,7 +89,13 @@ def _attend(
         used = (index < length)[:, None] & in_head
         k = tl.load(keys + at, used, 0.0)
         v = tl.load(values + at, used, 0.0)
-        scores = tl.where(index[None, :] <= last[:, None], dot(q, tl.trans(k)) * scale, -float("inf"))
+        seen = index[None, :] <= last[:, None]
+        scores = dot(q, tl.trans(k)) * scale
+        if gains is not None:
+            image = (tl.load(images + index, index < length, 0) != 0)[None, :]
+            mean = tl.load(means + index[None, :], seen & image & (mean_gain != 0), 0.0)
+            scores += tl.where(image, mean_gain * mean + own_gain * tl.abs(scores), 0.0)
+        scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         mass = mass * fade + tl.sum(weights, 1)
@@ -114,9 +130,17 @@ def _combine(
 
 
 def bind_attention(
-    qkv: Tensor, cache: Cache, scale: float, out: Tensor, chosen: Tensor | None = None
+    qkv: Tensor,
+    cache: Cache,
+    scale: float,
+    out: Tensor,
+    chosen: Tensor | None = None,
+    edits: tuple[Tensor, Tensor] | None = None,
 ) -> list[Callable[[], object]]:
-    """Launches to run in order, after `bind_rotate`'s. int32 `chosen` lists the tokens; None means all."""
+    """Launches to run in order, after `bind_rotate`'s. int32 `chosen` lists the tokens; None means all.
+
+    `edits` holds int32 marks of the image keys, in the table's shape, and float32 gains [T, 2].
+    """
     kv_heads, slots, dim = cache.keys.shape
     heads, count = out.shape[1] // dim, len(qkv if chosen is None else chosen)
     group = heads // kv_heads
@@ -129,13 +153,23 @@ def bind_attention(
     if splits > 1:
         sums = scratch(out, "sums", (count, heads, splits, dim), torch.float32)
         moments = scratch(out, "moments", (count, heads, splits, 2), torch.float32)
+    launches: list[Callable[[], object]] = []
+    editing: tuple[Tensor | None, ...] = (None, None, None)
+    if edits:
+        means = scratch(out, "means", (count, cache.table.shape[1]), torch.float32)
+        launches.append(bind_mean_scores(qkv, cache, chosen, *edits, means))
+        editing = (*edits, means)
     attend = partial(
         _attend[count, kv_heads, splits],
-        *(qkv, *cache, chosen, sums, moments, out, scale / math.log(2), count, slots, cache.table.shape[1]),
+        *(qkv, *cache, chosen, *editing, sums, moments, out),
+        *(scale / math.log(2), count, slots, cache.table.shape[1]),
         *(kv_heads, group, dim, splits, queries, block, channels),
         num_warps=2 * operand_bytes,
         num_stages=3,
     )
-    if splits == 1:
-        return [attend]
-    return [attend, partial(_combine[count, heads], chosen, sums, moments, out, heads, dim, splits, channels)]
+    launches.append(attend)
+    if splits > 1:
+        launches.append(
+            partial(_combine[count, heads], chosen, sums, moments, out, heads, dim, splits, channels)
+        )
+    return launches
