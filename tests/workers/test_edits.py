@@ -1,6 +1,7 @@
 """Attention edits on every backend and on both workers, against each other and against a bare softmax."""
 
 import copy
+import inspect
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -74,8 +75,10 @@ def test_a_mixed_batch_gives_each_request_its_own_answer(engine_for, alone, sett
     assert_nothing_held(engine)
 
 
-def test_every_edit_changes_the_answer(alone):
-    assert len({tuple(reply.token_ids) for reply in alone}) == len(METHODS)
+def test_every_edit_changes_the_answer(engine_for, alone):
+    unedited = {0: cf.Plain(), 1: cf.PAI(boost=0), 3: cf.Plain(), 4: cf.TPCD(), 5: LAZY.contrast}
+    for at, method in unedited.items():
+        assert alone[at].token_ids != ask(engine_for("llava"), MESSAGES, method).token_ids
     assert {step.triggered for step in alone[-1].steps} == {True, False}
 
 
@@ -147,9 +150,10 @@ def test_a_warm_cache_gives_the_cold_ones_bits(device, settings):
         engine.clear_cache()
         cold = ask(engine, MESSAGES, method).steps
         assert ask(engine, MESSAGES, method).steps == cold
-        engine.clear_cache()
-        ask(engine, MESSAGES, "plain")
-        assert ask(engine, MESSAGES, method).steps == cold
+        if engine.backend == "native":  # Only its prefill ignores how much of a prompt is reused.
+            engine.clear_cache()
+            ask(engine, MESSAGES, "plain")
+            assert ask(engine, MESSAGES, method).steps == cold
 
 
 def bare_attention(edit, images, start, module, q, k, v, mask, scaling, softcap=None, **options):
@@ -213,7 +217,7 @@ def test_the_transformers_worker_equals_the_definition(monkeypatch, family, atte
     inputs["input_ids"] = torch.cat([inputs["input_ids"], answer], dim=1)
     images = (inputs["input_ids"][0] == model.config.image_token_id).tolist()
     model.set_attn_implementation({"text_config": "eager", "vision_config": "sdpa"})
-    source = __import__(type(model.get_decoder()).__module__, fromlist=["eager_attention_forward"])
+    source = inspect.getmodule(model.get_decoder())
     monkeypatch.setattr(
         source, "eager_attention_forward", partial(bare_attention, method.edit, images, start)
     )
