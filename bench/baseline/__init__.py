@@ -6,9 +6,22 @@ the name and the fields.
 """
 
 from .batched import decode_batched
+from .beams import Beam, Search, beam_search
 from .choice import Choice, choose
 from .loop import decode, generate
 from .prompts import branch_inputs
 from .trace import Step, Trace
 
-__all__ = ["Choice", "Step", "Trace", "branch_inputs", "choose", "decode", "decode_batched", "generate"]
+__all__ = [
+    "Beam",
+    "Choice",
+    "Search",
+    "Step",
+    "Trace",
+    "beam_search",
+    "branch_inputs",
+    "choose",
+    "decode",
+    "decode_batched",
+    "generate",
+]

@@ -16,6 +16,7 @@ from .loop import Inputs, Prompts, run
 from .picker import Picker
 from .prompts import Prompt
 from .trace import Trace
+from .trigger import lens_for
 
 _CAPACITY_STEP = 128
 # A CUDA graph is tied to the cache's addresses, so the next call has to find the same cache.
@@ -38,13 +39,19 @@ def decode_batched(
 
     With `compiled`, decoding runs on a static cache under `torch.compile`. The cache stays with the model,
     and later calls reuse the compiled step if they have as many branches and their prompt plus
-    `max_new_tokens` rounds up to the same multiple of 128.
+    `max_new_tokens` rounds up to the same multiple of 128. It refuses attention edits, and DoLa on the last
+    block: both alter the model's modules for each pass, which a compiled step would not notice.
     """
     branches = BatchedBranches(model, inputs, method, max_new_tokens if compiled else None)
+    rule, edit = branches.prompts.rule, branches.prompts.edit
+    if compiled and edit:
+        raise ValueError(f"the compiled loop cannot edit attention for {edit.name}; use the eager one")
+    if compiled and (lens := lens_for(model, rule)) and lens.needs_hook:
+        raise ValueError(f"the compiled loop cannot read the last block for {rule.name}; use the eager one")
     # One sweep over methods and prompts needs more shapes than the eight that torch allows a function.
     with torch._dynamo.config.patch(recompile_limit=256):
         return run(
-            model, branches, Picker(method), max_new_tokens, eos_token_ids, None, explain, schedule, seed
+            model, branches, Picker(rule), max_new_tokens, eos_token_ids, None, explain, schedule, seed
         )
 
 
@@ -59,11 +66,12 @@ class BatchedBranches:
     def main(self, tokens: Sequence[int], hidden: bool) -> tuple[Tensor, Sequence[Tensor]]:
         if not tokens:
             self.batch = self._start()
-        step, forward = self.batch.next_inputs(tokens[-1:]), _forward
+        step, forward = self.batch.next_inputs([tokens[-1:]] * len(self.batch.prompt["input_ids"])), _forward
         if tokens and self.static_mask is not None:
             step["attention_mask"], forward = self.static_mask, _compiled_forward(self.model.device.type)
             torch.compiler.cudagraph_mark_step_begin()
-        logits, states = forward(self.model, step, hidden)
+        with self.batch.editing():
+            logits, states = forward(self.model, step, hidden)
         self.logits = logits.to(torch.float32, copy=True)  # a CUDA graph overwrites its outputs
         self.forward_passes += 1
         return self.logits[0], states
@@ -79,7 +87,7 @@ class BatchedBranches:
         names = [self.prompts.main_name, *self.prompts.contrast_names]
         prompt = _collate([self.prompts[name] for name in names])
         if self.static_tokens is None:
-            return Branch(self.model, prompt)
+            return Branch(self.model, prompt, edit=self.prompts.edit)
         rows, length = prompt["input_ids"].shape
         capacity = -(-(length + self.static_tokens) // _CAPACITY_STEP) * _CAPACITY_STEP
         # Causality hides the slots that are not written yet, so one mask serves every step.

@@ -14,7 +14,7 @@ from .branch import Branch
 from .formulas import Method
 from .loop import SeparateBranches
 from .picker import greedy
-from .prompts import Messages, deferred_inputs
+from .prompts import Messages, deferred_inputs, rule_of
 from .trigger import Trigger
 
 Form = tuple[int, ...]
@@ -51,6 +51,9 @@ def choose(
     seed: int | None = None,
 ) -> Choice:
     """`forms` replaces the surface forms of the candidates that it names. `seed` is as in `decode`."""
+    rule = rule_of(method)
+    if rule.name in ("dola", "deco"):
+        raise ValueError(f"{rule.name} has no rule for candidates; use generate")
     spellings = _token_forms(processor.tokenizer, candidates, forms or {})
     distinct = sorted({form for own in spellings for form in own})
     reduce = {"logsumexp": torch.logsumexp, "max": torch.amax}[aggregate]
@@ -60,10 +63,10 @@ def choose(
 
     inputs = deferred_inputs(processor, messages, method, processor_kwargs, candidates)
     branches = SeparateBranches(model, inputs, method)
-    trigger = Trigger(model, method, branches.prompts.contrast_names, seed, [form[0] for form in distinct])
+    trigger = Trigger(model, rule, branches.prompts.contrast_names, seed, [form[0] for form in distinct])
     distances: list[float] = []
     logits, hidden = branches.main([], trigger.needs_hidden)
-    verdict = trigger.judge(logits, hidden, distances)
+    verdict = trigger.judge(0, logits, hidden, distances)
 
     main_log_probs = _log_probs(branches.running[branches.prompts.main_name], logits, distinct)
     main, others = by_candidate(main_log_probs), []
@@ -72,7 +75,7 @@ def choose(
         others.append((coefficient, by_candidate(_log_probs(branches.running[name], logits, distinct))))
     scores, plain = formulas.contrast(main, others), int(main.argmax())
     return Choice(
-        answer=candidates[greedy(scores, plain, method, distances)],
+        answer=candidates[greedy(scores, plain, rule, distances)],
         scores=dict(zip(candidates, scores.log_softmax(0).tolist(), strict=True)),
         coverage=sum(map(math.exp, main_log_probs.values())),
         plain_answer=candidates[plain],

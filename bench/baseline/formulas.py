@@ -14,6 +14,23 @@ Method = Any
 """One of the engine's method dataclasses, used as a bag of parameters."""
 
 
+def blocks(method: Method, depth: int) -> list[int]:
+    """The blocks that an edit or a layer method works on, in a model that has `depth` of them."""
+    if method.layers is not None:
+        return sorted({range(depth)[block] for block in method.layers})
+
+    def scaled(block: int) -> int:
+        return round(block * depth / 32)
+
+    defaults = {
+        "devils": range(scaled(5), scaled(18)),
+        "pai": range(2, depth),
+        "dola": range(depth // 2 - 1, depth - 1, 2),
+        "deco": range(min(scaled(19), depth - 1), min(scaled(27) + 1, depth)),
+    }
+    return list(defaults[method.name])
+
+
 def diffusion_scales(noise_step: int) -> tuple[float, float]:
     """The factors of the pixels and of the noise at a step of VCD's schedule."""
     betas = 1e-5 + (0.005 - 1e-5) * torch.linspace(-6, 6, 1000, dtype=torch.float64).sigmoid()
@@ -59,6 +76,34 @@ def near_the_top(logits: Tensor, beta: float, distances: list[float] | None) -> 
     if distances is not None and beta:
         distances.append(float((logits.sort().values[:-1] - cut).abs().min()))
     return logits >= cut
+
+
+def nucleus(logits: Tensor, top_k: int, top_p: float, distances: list[float] | None) -> Tensor:
+    """A mask of the shortest prefix of the `top_k` likeliest tokens whose mass reaches `top_p`, or of all."""
+    masses = logits.softmax(-1).topk(min(top_k, len(logits))).values.cumsum(0)[:-1]
+    if distances is not None:
+        distances += (masses - top_p).abs().tolist()
+    return largest(logits, 1 + int((masses < top_p).sum()), distances)
+
+
+def dola(main: Tensor, early: Tensor, distances: list[float] | None) -> Tensor:
+    """DoLa's scores before the mask. `early` has the logits of each candidate block."""
+    log_p, log_q = main.log_softmax(-1), early.log_softmax(-1)
+    mixture = (main.softmax(-1) + early.softmax(-1)) / 2
+    log_mixture = mixture.clamp(min=torch.finfo(torch.float32).tiny).log()
+    divergences = (mixture * ((log_mixture - log_p) + (log_mixture - log_q))).sum(-1)
+    if distances is not None:
+        distances.append(rank_gap(divergences, 1))
+    return log_p - log_q[divergences.argmax()]
+
+
+def deco(main: Tensor, early: Tensor, kept: Tensor, alpha: float, distances: list[float] | None) -> Tensor:
+    """DeCo's scores before the mask `kept`. `early` has the logits of each candidate block."""
+    log_confidences = early.log_softmax(-1)[:, kept.nonzero()[:, 0]].amax(-1)
+    if distances is not None:
+        distances.append(rank_gap(log_confidences, 1))
+    block = log_confidences.argmax()
+    return main + alpha * log_confidences[block].exp() * early[block]
 
 
 def hesitation(lens_logits: Tensor, method: Method, distances: list[float] | None) -> float:

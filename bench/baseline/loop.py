@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .branch import Branch
+from .edit import editing_method
 from .formulas import Method
 from .picker import LogitsProcessors, Picker
-from .prompts import Messages, Prompt, branch_names, deferred_inputs, noised
+from .prompts import Messages, Prompt, branch_names, deferred_inputs, noised, rule_of
 from .trace import Trace
 from .trigger import Trigger
 
@@ -24,16 +25,16 @@ class Prompts:
     """The prompts of one request's branches. None is made before it is needed."""
 
     def __init__(self, inputs: Inputs, method: Method) -> None:
-        self._inputs, self._method = inputs, method
-        self.main_name = branch_names(method)[0]
+        self._inputs, self.rule, self.edit = inputs, rule_of(method), editing_method(method)
+        self.main_name = branch_names(self.rule)[0]
 
     @cached_property
     def contrast_names(self) -> list[str]:
-        return branch_names(self._method, has_image=self._main.get("pixel_values") is not None)[1:]
+        return branch_names(self.rule, has_image=self._main.get("pixel_values") is not None)[1:]
 
     def __getitem__(self, name: str) -> Prompt:
         if name == "noised" and name not in self._inputs:
-            return noised(self._main, self._method)
+            return noised(self._main, self.rule)
         return self._main if name == self.main_name else self._given(name)
 
     @cached_property
@@ -42,9 +43,7 @@ class Prompts:
 
     def _given(self, name: str) -> Prompt:
         if name not in self._inputs:
-            raise ValueError(
-                f"inputs lack {self._method.name}'s branch {name!r}; add it or use branch_inputs"
-            )
+            raise ValueError(f"inputs lack {self.rule.name}'s branch {name!r}; add it or use branch_inputs")
         prompt = self._inputs[name]
         return prompt() if callable(prompt) else prompt
 
@@ -89,7 +88,7 @@ class SeparateBranches:
 
     def _catch_up(self, name: str, tokens: Sequence[int], hidden: bool) -> Any:
         if name not in self.running:
-            self.running[name] = Branch(self.model, self.prompts[name])
+            self.running[name] = Branch(self.model, self.prompts[name], edit=self.prompts.edit)
         branch = self.running[name]
         self.forward_passes += 1
         return branch.extend(tokens[branch.fed :], hidden=hidden)
@@ -99,6 +98,11 @@ def now(model: Any) -> float:
     if model.device.type == "cuda":
         torch.cuda.synchronize(model.device)
     return time.perf_counter()
+
+
+def end_tokens(model: Any, given: Collection[int] | None) -> Collection[int]:
+    eos = model.generation_config.eos_token_id if given is None else given
+    return [eos] if isinstance(eos, int) else eos or ()
 
 
 @torch.inference_mode()
@@ -113,9 +117,7 @@ def run(
     schedule: Sequence[bool] = (),
     seed: int | None = None,
 ) -> Trace:
-    if eos_token_ids is None:
-        eos = model.generation_config.eos_token_id
-        eos_token_ids = [eos] if isinstance(eos, int) else eos or ()
+    eos_token_ids = end_tokens(model, eos_token_ids)
     began = previous = now(model)
     main_name, trace = branches.prompts.main_name, Trace()
     trigger = Trigger(model, picker.method, branches.prompts.contrast_names, seed, schedule=schedule)
@@ -124,8 +126,9 @@ def run(
     for _ in range(max_new_tokens):
         distances: list[float] | None = [] if explain else None
         startup_before = branches.startup_s
-        main, hidden = branches.main(tokens, trigger.needs_hidden)
-        verdict = trigger.judge(main, hidden, distances)
+        with trigger.watching():
+            main, hidden = branches.main(tokens, trigger.needs_hidden)
+        verdict = trigger.judge(len(tokens), main, hidden, distances)
         logits = {main_name: main} | {name: branches.contrast(name, tokens) for name in verdict.coefficients}
         history = (branches.prompt_ids() if caller_ids is None else caller_ids).view(1, -1)
         if picker.processors or picker.warpers:
@@ -177,7 +180,7 @@ def decode(
     """
     if warpers and generator is None:
         raise ValueError("warpers apply only to sampling; pass a generator too")
-    picker = Picker(method, processors or (), warpers or (), generator)
+    picker = Picker(rule_of(method), processors or (), warpers or (), generator)
     branches = SeparateBranches(model, inputs, method)
     return run(model, branches, picker, max_new_tokens, eos_token_ids, caller_ids, explain, schedule, seed)
 

@@ -30,17 +30,10 @@ class Picker:
         main = next(iter(logits.values()))
         scores = plain = _through(self.processors, history, main)
         if verdict.triggered:
-            contrasted = formulas.contrast(main, [(a, logits[b]) for b, a in verdict.coefficients.items()])
-            plausible = self._plausible(main, distances)
-            if plausible is not None:
-                # A token without a rival keeps its own logit.
-                contrasted = torch.where(plausible.sum() == 1, main, contrasted)
-                contrasted = contrasted.masked_fill(~plausible, -math.inf)
+            contrasted, plausible = self._contrasted(logits, verdict, distances)
             scores = _through(self.processors, history, contrasted)
-            if self.processors:
-                survivors = scores if plausible is None else scores[plausible]
-                if not (survivors > torch.finfo(torch.float32).min).any():
-                    scores = plain
+            if self._all_banned(scores, plausible):
+                scores = plain
 
         token = plain_token = int(plain.argmax())
         if self.generator is not None:
@@ -56,8 +49,42 @@ class Picker:
         slack = min([formulas.rank_gap(plain, 1), *distances])
         return replace(step, scores=scores, logits=logits, slack=slack)
 
+    def log_probs(self, logits: dict[str, Tensor], verdict: Verdict, history: Tensor) -> Tensor:
+        """A beam's scores for its next token. As in transformers, the processors follow the log_softmax."""
+        if verdict.triggered:
+            contrasted, plausible = self._contrasted(logits, verdict, None)
+            scores = _through(self.processors, history, contrasted.log_softmax(-1))
+            if not self._all_banned(scores, plausible):
+                return scores
+        return _through(self.processors, history, next(iter(logits.values())).log_softmax(-1))
+
+    def _contrasted(
+        self, logits: dict[str, Tensor], verdict: Verdict, distances: list[float] | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The method's masked scores, and its mask."""
+        main = next(iter(logits.values()))
+        plausible = self._plausible(main, distances)
+        if plausible is not None and plausible.sum() == 1:
+            scores = main  # a token without a rival keeps its own logit
+        elif verdict.early_logits is None:
+            scores = formulas.contrast(main, [(a, logits[b]) for b, a in verdict.coefficients.items()])
+        elif self.method.name == "dola":
+            scores = formulas.dola(main, verdict.early_logits(), distances)
+        else:
+            assert plausible is not None
+            scores = formulas.deco(main, verdict.early_logits(), plausible, self.method.alpha, distances)
+        return scores if plausible is None else scores.masked_fill(~plausible, -math.inf), plausible
+
+    def _all_banned(self, scores: Tensor, plausible: Tensor | None) -> bool:
+        if not self.processors:
+            return False
+        survivors = scores if plausible is None else scores[plausible]
+        return not (survivors > torch.finfo(torch.float32).min).any()
+
     def _plausible(self, main: Tensor, distances: list[float] | None) -> Tensor | None:
-        """The tokens that pass both of the method's masks, or None if it has neither."""
+        """The tokens that pass all of the method's masks, or None if it has none."""
+        if self.method.name == "deco":
+            return formulas.nucleus(main, self.method.top_k, self.method.top_p, distances)
         masks = []
         if (count := getattr(self.method, "plausible_k", None)) is not None:
             masks.append(formulas.largest(main, count, distances))

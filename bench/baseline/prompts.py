@@ -26,9 +26,16 @@ _CONTRAST_BRANCH = {
     "m3id": "no_image",
     "blank": "blank",
     "blur": "blurred",
+    "negative": "negative",
 }
-_MAIN_BRANCH = {"plain": "main", "htdc": "main", "safe": "safe", "tpcd": "safe", "pressure": "pressure"}
+_MAIN_BRANCH = {"safe": "safe", "tpcd": "safe", "pressure": "pressure"}
+_MAIN_BRANCH |= dict.fromkeys(("plain", "htdc", "devils", "dola", "deco"), "main")
 _IMAGE_BRANCHES = {"noised", "no_image", "blank", "blurred"}
+
+
+def rule_of(method: Method) -> Method:
+    """The method that sets the branches and the scores, whatever edit it is combined with."""
+    return rule_of(method.contrast) if method.name == "combined" else method
 
 
 def branch_names(method: Method, has_image: bool = True) -> list[str]:
@@ -37,7 +44,7 @@ def branch_names(method: Method, has_image: bool = True) -> list[str]:
     That leaves out a branch of weight 0 and, in a request without an image, one that only alters the image.
     """
     if method.name not in _MAIN_BRANCH | _CONTRAST_BRANCH:
-        known = ", ".join(_MAIN_BRANCH | _CONTRAST_BRANCH)
+        known = ", ".join([*(_MAIN_BRANCH | _CONTRAST_BRANCH), "combined"])
         raise ValueError(f"the baseline has no method {method.name!r}; use one of {known}")
     names = [_MAIN_BRANCH.get(method.name, "main")]
     if method.name == "htdc":
@@ -68,6 +75,7 @@ def deferred_inputs(
     candidates: Sequence[str] = (),
 ) -> dict[str, Callable[[], BatchFeature]]:
     """As `branch_inputs`, but on demand, so that a probe that never runs is never preprocessed."""
+    method = rule_of(method)
     turns = [{**turn, "content": _parts(turn["content"])} for turn in messages]
     has_image = any(part["type"] == "image" for turn in turns for part in turn["content"])
 
@@ -114,6 +122,8 @@ def _rewrite(
         case "safe" | "pressure":
             template = getattr(method, name) if method.name == "tpcd" else method.template
             return _with_query(turns, template.replace("{query}", _query(processor, turns)))
+        case "negative":
+            return _with_query(turns, method.prompt.replace("{query}", _query(processor, turns)))
         case "null_query" if method.null_query is None:
             return _with_query(turns, answer_format(_query(processor, turns), candidates))
         case "null_query":

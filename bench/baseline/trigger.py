@@ -2,8 +2,10 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from . import formulas
 from .formulas import Method
+from .lens import Lens
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Verdict:
     coefficients: dict[str, float]
     """The contrast branches to run on this step, each with its factor in the contrast."""
     hesitation: float | None = None
+    early_logits: Callable[[], Tensor] | None = None
+    """For a layer method: computes its blocks' logits, which a step without a rival can do without."""
 
 
 class Trigger:
@@ -38,27 +43,35 @@ class Trigger:
         candidate_tokens: Sequence[int] = (),
         schedule: Sequence[bool] = (),
     ) -> None:
-        self.model, self.method, self.candidate_tokens = model, method, list(candidate_tokens)
+        self.method, self.candidate_tokens = method, list(candidate_tokens)
         self.contrast_names = contrast_names
         masks = getattr(method, "plausible_k", None) or getattr(method, "beta", None)
         self.has_effect = bool(contrast_names or (masks and not candidate_tokens))
         """Whether a step counts as triggered under a method that has no trigger."""
-        self.needs_hidden = method.name == "htdc" and method.trigger == "hesitation"
         if method.name == "htdc" and method.trigger == "random":
             seed = int(torch.randint(2**62, ())) if seed is None else seed
             self.draws = random.Random(method.random_seed ^ seed)
-        self.step, self.schedule = 0, schedule
-        if self.needs_hidden:
-            self.norm, self.head = model.get_decoder().norm, model.get_output_embeddings()
-            self.text_config = model.config.get_text_config()
-            self.layers = _lens_layers(method.layers, self.text_config.num_hidden_layers)
+        self.schedule, self.lens = schedule, lens_for(model, method)
+        self.needs_hidden = self.lens is not None
 
-    def judge(self, logits: Tensor, hidden: Sequence[Tensor], distances: list[float] | None) -> Verdict:
-        """`hidden` is transformers' `hidden_states`, with the main branch in the first row."""
-        method = self.method
-        self.step += 1
+    def watching(self) -> AbstractContextManager[None]:
+        """Surrounds the main branch's forward pass."""
+        return self.lens.watching() if self.lens else nullcontext()
+
+    def judge(
+        self,
+        generated: int,
+        logits: Tensor,
+        hidden: Sequence[Tensor],
+        distances: list[float] | None,
+        row: int = 0,
+    ) -> Verdict:
+        """Judges the step after `generated` tokens. `logits` belong to `row` of the states in `hidden`."""
+        method, self.step = self.method, generated + 1
         if method.name == "htdc":
-            return self._judge_htdc(logits, hidden, distances)
+            return self._judge_htdc(logits, hidden, row, distances)
+        if self.lens:
+            return Verdict(True, 1.0, {}, early_logits=partial(self.lens.logits, hidden, row))
         if method.name == "m3id":
             confidence = float(logits.softmax(-1).max())
             if distances is not None:
@@ -69,13 +82,16 @@ class Trigger:
         coefficients = dict.fromkeys(self.contrast_names, method.alpha) if self.contrast_names else {}
         return Verdict(self.has_effect, float(self.has_effect), coefficients)
 
-    def _judge_htdc(self, logits: Tensor, hidden: Sequence[Tensor], distances: list[float] | None) -> Verdict:
+    def _judge_htdc(
+        self, logits: Tensor, hidden: Sequence[Tensor], row: int, distances: list[float] | None
+    ) -> Verdict:
         method, hesitation = self.method, None
-        if method.trigger == "hesitation":
+        if self.lens:
             keywords = formulas.largest(logits, method.keyword_k, distances)
             if self.candidate_tokens:
                 keywords[self.candidate_tokens] = True
-            hesitation = formulas.hesitation(self._lens(hidden, keywords.nonzero()[:, 0]), method, distances)
+            lens_logits = self.lens.keyword_logits(hidden, row, keywords.nonzero()[:, 0])
+            hesitation = formulas.hesitation(lens_logits, method, distances)
             excess = (hesitation - method.trigger_center) / method.trigger_temperature
             weight = float(torch.tensor(excess, dtype=torch.float64).sigmoid())
             fires = self._scheduled(weight > method.min_weight)
@@ -102,21 +118,14 @@ class Trigger:
             return bool(self.draws.random() < self.method.random_rate)
         return self.has_effect
 
-    def _lens(self, hidden: Sequence[Tensor], keywords: Tensor) -> Tensor:
-        """The keywords' logits as each watched layer would give them, [layers, keywords]."""
-        depth = self.text_config.num_hidden_layers
-        # Without an image Mllama skips its cross-attention layers, and records no state for them.
-        skipped = self.text_config.cross_attention_layers if len(hidden) <= depth else ()
-        entries = [layer + 1 - sum(other <= layer for other in skipped) for layer in self.layers]
-        last = len(hidden) - 1
-        # The last entry has been through the final norm already.
-        states = self.norm(torch.stack([hidden[entry][0, -1] for entry in entries if entry < last]))
-        states = torch.cat([states, hidden[last][0, -1].expand(entries.count(last), -1)])
-        bias = None if self.head.bias is None else self.head.bias[keywords].float()
-        return torch.nn.functional.linear(states.float(), self.head.weight[keywords].float(), bias)
 
-
-def _lens_layers(layers: int | Sequence[int], depth: int) -> list[int]:
-    if isinstance(layers, int):
-        return list(range(depth - 1 - min(layers, depth - 1), depth))
-    return [range(depth)[layer] for layer in layers]
+def lens_for(model: Any, method: Method) -> Lens | None:
+    """The lens that the method reads, if it reads one."""
+    depth = model.config.get_text_config().num_hidden_layers
+    if method.name in ("dola", "deco"):
+        return Lens(model, formulas.blocks(method, depth), normed=method.name == "deco")
+    if method.name != "htdc" or method.trigger != "hesitation":
+        return None
+    if isinstance(method.layers, int):
+        return Lens(model, range(depth - 1 - min(method.layers, depth - 1), depth), normed=True)
+    return Lens(model, [range(depth)[layer] for layer in method.layers], normed=True)

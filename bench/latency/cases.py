@@ -7,7 +7,7 @@ from typing import Any
 
 from contrafuse.cli import flags
 from contrafuse.errors import InputError
-from contrafuse.methods import HTDC, GatedTPCD, Plain
+from contrafuse.methods import HTDC, Combined, GatedTPCD, Plain
 from contrafuse.methods.registry import METHODS, AnyMethod
 from contrafuse.runtime.reply import Step
 
@@ -15,6 +15,8 @@ from .settings import Settings
 
 _NEVER: dict[str, Any] = {"trigger": "hesitation", "trigger_center": 1e3}  # far above any hesitation
 _PRESETS = {"htdc-never": _NEVER, "htdc-riding": {"ride_along": True}}
+# Under a mask the engine starts the second branch late or never, and its peers would do more work than it.
+_UNMASKED = {"tpcd": "beta=0", "tpcd-gated": "tpcd.beta=0"}
 _ATTEMPTS = 12
 
 Answer = Callable[[HTDC], Sequence[Step]]
@@ -31,17 +33,23 @@ class Case:
 
 
 def has_baseline(method: AnyMethod) -> bool:
+    if type(method) is Combined:
+        return has_baseline(method.edit) and has_baseline(method.contrast)
     return type(method) in METHODS.values() and not isinstance(method, GatedTPCD)
 
 
-def parse(names: Sequence[str], parameters: Sequence[str]) -> dict[str, AnyMethod]:
-    """Each method by name. A parameter goes to every method that has it."""
+def parse(names: Sequence[str], parameters: Sequence[str], unmasked: bool = False) -> dict[str, AnyMethod]:
+    """Each method by name. A parameter goes to every method that has it.
+
+    With `unmasked`, TPCD has the paper's β of 0 unless a parameter sets another.
+    """
     methods, unused = {}, set(parameters)
     for name in names:
         base = "htdc" if name in _PRESETS else name
         known = {field.name for field in fields(flags.parse_method(base))}
         own = [pair for pair in parameters if _key(pair) in known]
-        methods[name] = replace(flags.parse_method(base, own), **_PRESETS.get(name, {}))
+        defaults = [_UNMASKED[name]] if unmasked and name in _UNMASKED else []
+        methods[name] = replace(flags.parse_method(base, [*defaults, *own]), **_PRESETS.get(name, {}))
         unused -= set(own)
     if unused:
         raise InputError(f"--set {min(unused)}: none of {', '.join(methods)} has such a parameter")

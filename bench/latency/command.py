@@ -80,6 +80,7 @@ def latency(
     top_k: Annotated[int, Option(min=0, help="For sampling; 0 keeps every token.")] = GREEDY.top_k,
     top_p: Annotated[float, Option(min=0, max=1, help="For sampling.")] = GREEDY.top_p,
     repetition_penalty: Annotated[float, Option(help="As in transformers.")] = GREEDY.repetition_penalty,
+    num_beams: Annotated[int, Option(min=1, help="Time beam search, and greedy decoding beside it.")] = 1,
     backends: Annotated[Listed, listing("--backend", "auto (the default), triton, native or torch.")] = None,
     runners: Annotated[Listed, listing("--runner", "auto (the default) or transformers.")] = None,
     instruction_set: Annotated[
@@ -97,7 +98,7 @@ def latency(
     trust_remote_code: flags.TrustRemoteCode = False,
 ) -> None:
     """Time the engine beside transformers and llama.cpp, in turns. A plot goes beside the JSON."""
-    decoding = Decoding(temperature, top_k, top_p, repetition_penalty)
+    decoding = Decoding(temperature, top_k, top_p, repetition_penalty, num_beams)
     count = len(images or [None]) if image_count is None else image_count
     rivals = split(peers) or (*SAMPLING_PEERS, *(["batched"] if decoding == GREEDY else []))
     settings = Settings(

@@ -5,7 +5,7 @@ Through `generate`, the processor runs before the clock for everyone; through `c
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean
 from typing import Any, cast
 
@@ -20,11 +20,15 @@ from contrafuse.methods.registry import AnyMethod
 from contrafuse.runtime.reply import Reply, Step
 
 from .. import baseline
-from ..baseline.loop import now
+from ..baseline.edit import editing_method
+from ..baseline.loop import Inputs, now
 from .cases import Case
 from .sample import Run, Sample
 from .settings import Decoding, Entrant
 from .workload import Pretrained, Workload, stacked
+
+_SEED = 0
+"""Every entrant's, for sampling and for a random trigger."""
 
 
 def takes_part(entrant: Entrant, case: Case) -> bool:
@@ -32,7 +36,7 @@ def takes_part(entrant: Entrant, case: Case) -> bool:
         return True
     if entrant.kind in ("generate", "llama"):
         return type(case.method) is Plain
-    return case.judged_by == case.label
+    return case.judged_by == case.label and not (entrant.kind == "compiled" and editing_method(case.method))
 
 
 def wrap(workload: Workload, entrant: Entrant) -> Engine:
@@ -45,7 +49,7 @@ def asker(
 ) -> Callable[..., list[Reply]]:
     """A call of the engine on the benchmark's requests."""
     numbers = range(entrant.requests)
-    options = {"max_new_tokens": workload.settings.new_tokens, "seed": 0, **entrant.decoding.options()}
+    options = {"max_new_tokens": workload.settings.new_tokens, "seed": _SEED, **entrant.decoding.options()}
     if chat := _chatting(workload):
         conversations = [chat.conversation(number) for number in numbers]
         options["processor_kwargs"] = chat.processor_kwargs
@@ -93,15 +97,20 @@ def peer_run(workload: Workload, entrant: Entrant, method: AnyMethod, schedule: 
     model, new_tokens, chat = workload.model, workload.settings.new_tokens, _chatting(workload)
     ready = {} if chat else workload.for_baseline(method, 0)
 
+    def prepare() -> Inputs:
+        return chat.deferred(method, 0) if chat else ready
+
+    if entrant.decoding.num_beams > 1:
+        return _beam_run(workload, entrant.decoding, method, prepare)
+
     def run() -> Sample:
-        options = _loop_options(entrant.decoding, model.device)
+        options = {"schedule": schedule, "seed": _SEED, **_loop_options(entrant.decoding, model.device)}
         began = now(model)
-        inputs = chat.deferred(method, 0) if chat else ready
         if entrant.kind == "loop":
-            trace = baseline.decode(model, inputs, method, new_tokens, schedule=schedule, **options)
+            trace = baseline.decode(model, prepare(), method, new_tokens, **options)
         else:
             compiled = entrant.kind == "compiled"
-            trace = baseline.decode_batched(model, inputs, method, new_tokens, compiled, schedule=schedule)
+            trace = baseline.decode_batched(model, prepare(), method, new_tokens, compiled, **options)
         total = now(model) - began
         span, rate = trace.total_s - trace.first_token_s, fmean(step.triggered for step in trace.steps)
         return Sample(trace.token_ids, trace.decode_s, total, span, trace.forward_passes, rate)
@@ -109,8 +118,23 @@ def peer_run(workload: Workload, entrant: Entrant, method: AnyMethod, schedule: 
     return run
 
 
+def _beam_run(workload: Workload, decoding: Decoding, method: Method, prepare: Callable[[], Inputs]) -> Run:
+    """The baseline's beams follow no schedule, since each has its own trigger."""
+    model, new_tokens = workload.model, workload.settings.new_tokens
+    options = _loop_options(decoding, model.device)
+
+    def run() -> Sample:
+        began = now(model)
+        search = baseline.beam_search(model, prepare(), method, new_tokens, decoding.num_beams, **options)
+        total, steps = now(model) - began, search.step_s[1:]
+        rate = fmean(chain.from_iterable(search.triggered))
+        return Sample(list(search.beams[0].token_ids), steps, total, sum(steps), search.forward_passes, rate)
+
+    return run
+
+
 class _Stopwatch:
-    """A streamer. Its first call brings the prompt."""
+    """A streamer, whose first call brings the prompt. Beam search takes none, so there it is a criterion."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -120,6 +144,10 @@ class _Stopwatch:
 
     def end(self) -> None:
         del self.times[0]
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        self.put(input_ids[:, -1].cpu())
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
 def _generate_run(workload: Workload, entrant: Entrant) -> Run:
@@ -131,10 +159,11 @@ def _generate_run(workload: Workload, entrant: Entrant) -> Run:
 
     @torch.inference_mode()
     def run() -> Sample:
-        torch.manual_seed(0)
+        torch.manual_seed(_SEED)
         watch, began = _Stopwatch(), now(model)
         inputs = ready or process()
-        ids = model.generate(**inputs, **options, streamer=watch)
+        timer = {"stopping_criteria": [watch]} if entrant.decoding.num_beams > 1 else {"streamer": watch}
+        ids = model.generate(**inputs, **options, **timer)
         total, times = now(model) - began, watch.times
         tokens = ids[-1, inputs["input_ids"].shape[1] :].tolist()
         steps = [later - earlier for earlier, later in pairwise(times)]
@@ -155,7 +184,7 @@ def _loop_options(decoding: Decoding, device: torch.device) -> dict[str, Any]:
             (transformers.TopPLogitsWarper, decoding.top_p, 1),
         ]
         options["warpers"] = [warper(value) for warper, value, neutral in warpers if value != neutral]
-        options["generator"] = torch.Generator(device).manual_seed(0)
+        options["generator"] = torch.Generator(device).manual_seed(_SEED)
     return options
 
 

@@ -62,7 +62,7 @@ def measure(settings: Settings, save: Save = lambda report: None) -> Report:
 
 
 def _time(settings: Settings, resources: ExitStack, save: Save) -> tuple[Report, list[Case], torch.device]:
-    methods, starters = cases.parse(settings.methods, settings.parameters), settings.entrants()
+    methods, starters = cases.parse(settings.methods, settings.parameters, unmasked=True), settings.entrants()
     with busy(f"Loading {settings.model or settings.shape}"):
         began = time.perf_counter()
         workload = load(settings)

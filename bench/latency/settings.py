@@ -30,17 +30,21 @@ class Decoding:
     top_k: int = 50
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    num_beams: int = 1
 
     def __post_init__(self) -> None:
         if not self.temperature and (self.top_p, self.top_k) != (Decoding.top_p, Decoding.top_k):
             raise InputError("--top-p and --top-k apply only to sampling; give a --temperature too")
         if self.repetition_penalty <= 0:
             raise InputError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}")
+        if self.num_beams > 1 and self.temperature:
+            raise InputError("--num-beams does not sample; leave out --temperature")
 
     def options(self) -> dict[str, Any]:
         """As `model.generate` takes them."""
         sampling = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
         options = {"do_sample": bool(self.temperature), "repetition_penalty": self.repetition_penalty}
+        options |= {"num_beams": self.num_beams} if self.num_beams > 1 else {}
         return options | (sampling if self.temperature else {})
 
 
@@ -103,16 +107,18 @@ class Settings:
             )
         if len(self.images) > self.image_count:
             raise InputError(f"--image-count is {self.image_count}, but {len(self.images)} images were given")
+        if self.decoding.num_beams > 1 and self.batch > 1:
+            raise InputError("--num-beams times one request at a time; leave out --batch")
         for peer in self.peers:
             if peer not in PEERS:
                 raise InputError(f"unknown peer {peer!r}; choose from {', '.join(PEERS)}, or none")
             if self.decoding != GREEDY and peer not in SAMPLING_PEERS:
                 raise InputError(
-                    f"the peer {peer!r} neither samples nor takes a penalty; use generate or loop"
+                    f"the peer {peer!r} neither samples nor takes a penalty or beams; use generate or loop"
                 )
 
     def entrants(self) -> list[Entrant]:
-        """Beside each engine stand the variants that isolate what batching, sampling or its caches change."""
+        """Beside each engine stand the variants that isolate what batching, decoding or its caches change."""
         entrants = []
         for backend, runner in product(self.backends, self.runners):
             name = "contrafuse" + (f" {backend}" if len(self.backends) > 1 else "")

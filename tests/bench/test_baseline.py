@@ -4,9 +4,27 @@ import random
 import pytest
 import torch
 import zoo
+from agreement import uncached_logits
 from transformers import RepetitionPenaltyLogitsProcessor, SuppressTokensLogitsProcessor, TopKLogitsWarper
 
-from contrafuse import HTDC, ICD, M3ID, PAI, TPCD, VCD, Blank, Blur, Plain, Pressure, Safe
+from contrafuse import (
+    HTDC,
+    ICD,
+    M3ID,
+    PAI,
+    TPCD,
+    VCD,
+    Blank,
+    Blur,
+    Combined,
+    DeCo,
+    Devils,
+    DoLa,
+    Negative,
+    Plain,
+    Pressure,
+    Safe,
+)
 from contrafuse.bench import baseline
 from contrafuse.bench.baseline import formulas
 from contrafuse.bench.baseline.prompts import answer_format
@@ -23,15 +41,6 @@ def processed(processor, messages):
     return processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
-
-
-@torch.no_grad()
-def uncached_logits(model, prompt, tokens):
-    """The logits before each of `tokens`, from one pass in which the model finds its own positions."""
-    inputs = {**prompt, "input_ids": torch.cat([prompt["input_ids"], torch.tensor([tokens])], dim=1)}
-    for name in {"attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask"} & {*prompt}:
-        inputs[name] = torch.cat([prompt[name], *[prompt[name][:, -1:]] * len(tokens)], dim=1)
-    return model(**inputs, use_cache=False).logits[0, -len(tokens) - 1 : -1]
 
 
 def assert_close(actual, expected):
@@ -66,7 +75,7 @@ def test_every_branch_equals_an_uncached_pass(family, name):
         "tpcd": TPCD(beta=0),
         "vcd": VCD(),
         "icd": ICD(),
-        "pai": PAI(alpha=1.0),
+        "pai": PAI(alpha=1.0, boost=0),
         "htdc": zoo.htdc_for(family),
     }
     inputs = baseline.branch_inputs(processor, TWO_IMAGES, methods[name])
@@ -187,7 +196,9 @@ def test_hysteresis_holds_the_plain_token():
 
 
 @pytest.mark.parametrize(
-    "method", [TPCD(), VCD(alpha=1.5), ICD(), PAI(), Blank(), Blur()], ids=lambda m: m.name
+    "method",
+    [TPCD(), VCD(alpha=1.5), ICD(), PAI(), Blank(), Blur(), Negative("Guess.")],
+    ids=lambda m: m.name,
 )
 def test_scores_follow_the_rule(method):
     contested = set()
@@ -293,6 +304,12 @@ def test_the_query_is_the_last_run_of_text_as_rendered(family, query):
     text = prompt_texts(family, messages, Safe("({query})"))["safe"]
     assert f"({query})" in text
     assert text.rstrip().endswith("It is")
+
+
+def test_a_negative_prompt_is_a_template_of_the_query():
+    texts = prompt_texts("llava", ONE_IMAGE, Negative("Guess. {query}"))
+    assert list(texts) == ["main", "negative"]
+    assert texts["negative"] == texts["main"].replace("Describe", "Guess. Describe")
 
 
 def test_a_missing_query_follows_the_image():
@@ -402,6 +419,9 @@ def test_choose_contrasts_the_candidates_scores(family, aggregate, forms, scored
         ("vcd", False),
         ("pai", False),
         ("htdc", False),
+        ("combined", False),
+        ("dola", False),
+        ("deco", True),
         ("plain", True),
         ("icd", True),
         ("tpcd", True),
@@ -410,7 +430,8 @@ def test_choose_contrasts_the_candidates_scores(family, aggregate, forms, scored
 )
 def test_the_batched_peer_gives_the_loops_tokens(family, name, static):
     model, processor = zoo.load(family)
-    method = {m.name: m for m in (Plain(), TPCD(), VCD(), ICD(), PAI(), zoo.htdc_for(family))}[name]
+    methods = [Plain(), TPCD(), VCD(), ICD(), PAI(), zoo.htdc_for(family), Combined(Devils(), TPCD())]
+    method = {m.name: m for m in (*methods, DoLa(layers=(1, -1)), DeCo())}[name]
     inputs = baseline.branch_inputs(processor, ONE_IMAGE, method)
     # The static cache and its mask are tested; compiling the step would take longer than all other tests.
     with torch.compiler.set_stance("force_eager"):

@@ -80,7 +80,23 @@ def test_a_qwen_shape_has_its_buffers_and_decodes_like_transformers(monkeypatch)
     assert ours.token_ids == theirs.token_ids
 
 
-@pytest.mark.parametrize("method", [cf.Plain(), cf.TPCD(), cf.VCD(), cf.ICD(), cf.Blur(), cf.PAI()], ids=repr)
+@pytest.mark.parametrize(
+    "method",
+    [
+        cf.Plain(),
+        cf.TPCD(),
+        cf.VCD(),
+        cf.ICD(),
+        cf.Blur(),
+        cf.PAI(),
+        cf.Devils(),
+        cf.DoLa(),
+        cf.DeCo(),
+        cf.Negative("Guess."),
+        cf.Combined(cf.Devils(), cf.VCD()),
+    ],
+    ids=lambda method: method.name,
+)
 def test_entrants_do_equal_work_on_a_shape(tiny, method):
     kinds = ["loop", "batched"] if method.name != "plain" else ["generate"]
     ours = answer(tiny, ENGINE, method)
@@ -108,6 +124,47 @@ def test_entrants_sample_alike(tiny):
     samples = [answer(tiny, Entrant(k, k, PENALISED), cf.Plain()) for k in ("engine", "generate", "loop")]
     assert samples[0].token_ids == samples[1].token_ids == samples[2].token_ids
     assert samples[0].token_ids != answer(tiny, ENGINE, cf.Plain()).token_ids
+
+
+@pytest.mark.parametrize(
+    ("method", "kind"), [(cf.Plain(), "generate"), (cf.Plain(), "loop"), (cf.VCD(), "loop")]
+)
+def test_entrants_search_the_same_beams(tiny, method, kind):
+    ours, theirs = (answer(tiny, Entrant(k, k, Decoding(num_beams=3)), method) for k in ("engine", kind))
+    assert ours.token_ids == theirs.token_ids != answer(tiny, ENGINE, method).token_ids
+    assert len(ours.steps) == len(theirs.steps) == TINY.new_tokens - 1
+
+
+def test_beams_are_compared_with_generate_and_with_greedy_decoding(tmp_path):
+    options = "--shape tiny --device cpu --new-tokens 3 --rounds 1 --no-memory --method plain --peer generate"
+    assert "num_beams=3" in command("latency", *options.split(), "--num-beams", 3, "-o", tmp_path / "b.json")
+    report = json.loads((tmp_path / "b.json").read_text())
+    assert {r["against"] for r in report["speedups"] + report["costs"]} == {
+        "model.generate",
+        FASTEST,
+        "greedy",
+    }
+
+
+@pytest.mark.parametrize("kind", ["loop", "batched"])
+def test_a_random_trigger_has_one_seed_for_all_entrants(tiny, monkeypatch, kind):
+    monkeypatch.setattr(tiny, "settings", replace(TINY, new_tokens=24))
+    method = cf.HTDC(trigger="random", random_rate=0.5, lambda_v=9.0)
+    ours, theirs = (answer(tiny, entrant, method) for entrant in (ENGINE, Entrant(kind, kind)))
+    assert (ours.token_ids, ours.trigger_rate) == (theirs.token_ids, theirs.trigger_rate)
+
+
+@pytest.mark.parametrize(("parameters", "beta"), [((), 0), (("beta=0.2", "tpcd.beta=0.2"), 0.2)])
+def test_tpcd_is_timed_without_its_mask_unless_one_is_set(parameters, beta):
+    settings = replace(TINY, new_tokens=2, methods=("tpcd", "tpcd-gated"), parameters=parameters, peers=())
+    methods = measure(settings).subject.methods
+    assert methods["tpcd"]["beta"] == methods["tpcd-gated"]["tpcd"]["beta"] == beta
+
+
+def test_a_peer_sits_out_a_method_that_it_lacks():
+    assert not cases.has_baseline(cf.Combined(cf.Devils(), Rude()))
+    case = cases.Case("devils", cf.Devils(), "devils")
+    assert [entrants.takes_part(Entrant(k, k), case) for k in ("batched", "compiled")] == [True, False]
 
 
 @pytest.mark.parametrize(("warm", "passes"), [(False, [1, 1]), (True, [1, 0, 1, 0])])
@@ -309,6 +366,9 @@ def test_llama_cpp_computes_the_decoder_it_is_given(tmp_path):
         ("--peer vllm", "unknown peer 'vllm'"),
         ("--peer compiled --temperature 1", "neither samples"),
         ("--peer generate --method vcd", "add plain"),
+        ("--peer batched --num-beams 2", "or beams"),
+        ("--num-beams 2 --temperature 1", "does not sample"),
+        ("--num-beams 2 --batch 2", "one request at a time"),
         ("--top-p 0.5", "--temperature"),
         ("--trigger-rate 101", "percentage"),
         ("--method plain --set alpha=1", "none of plain"),

@@ -81,6 +81,7 @@ def test_an_interrupted_run_keeps_its_journal(command):
         ("tpcd.jsonl", f"safe={cf.TPCD.safe}", "method.safe = "),
         ("gated.jsonl", "tpcd.beta=0.1", "method.tpcd.beta = 0.0, not 0.1"),
         ("htdc.jsonl", "beta=0.1", "method.beta = 0.0, not 0.1"),
+        ("pai.jsonl", "boost=0.5", "method.boost = 0.0, not 0.5"),
         ("pope", "tpcd.beta=0.1", "arms.tpcd.method.beta = 0.0, not 0.1"),
     ],
 )
@@ -98,6 +99,11 @@ def test_a_new_run_has_todays_defaults_and_keeps_what_was_set(command):
     assert answers(output) != answers(STORED / output)
     assert command("tpcd.jsonl", "--set", "beta=0", output="paper.jsonl")[0] == 0
     assert "method.beta = 0, not 0.1" in command("tpcd.jsonl", output="paper.jsonl")[1]
+
+
+def test_the_stored_pai_run_can_tell_that_a_new_one_boosts(command):
+    assert command("pai.jsonl", output="boosted.jsonl")[0] == 0
+    assert answers(Path("boosted.jsonl")) != answers(STORED / "pai.jsonl")
 
 
 def test_edited_code_is_refused_once_the_run_has_a_digest(command):

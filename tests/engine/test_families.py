@@ -65,7 +65,10 @@ def test_methods_equal_the_baseline(engine_for, family, name):
 MORE = [
     cf.Safe(),
     cf.Pressure(),
-    cf.PAI(alpha=1.0),
+    cf.PAI(alpha=1.0, boost=0),
+    cf.DoLa(),
+    cf.DeCo(),
+    cf.Negative("Guess. {query}"),
     cf.M3ID(rate=0.1, confidence=0.7),
     cf.Blank(),
     cf.Blur(radius=0.2),
@@ -76,17 +79,28 @@ MORE = [
     cf.HTDC(trigger_center=0.9, ride_along=True),
     cf.HTDC(trigger_center=0.8, lambda_v=0, lambda_x=2, layers=(0, 2, 3, -1), null_query="Reply."),
 ]
+EDITS = [cf.Devils(), cf.PAI(), cf.Combined(cf.Devils(), cf.VCD())]
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "mllama"])
 def test_a_batch_of_mixed_methods_equals_its_singles(engine_for, family):
     engine = engine_for(family)
     methods = [cf.Plain(), *(method_for(name, family) for name in ("tpcd", "htdc", "vcd", "icd")), *MORE]
+    methods += EDITS if family != "mllama" else []  # Mllama has no image keys to edit
     conversations = [[ONE, TWO][at % 2] for at in range(len(methods))]
     replies = engine.chat(conversations, methods, max_new_tokens=12, seed=4)
     for reply, messages, method in zip(replies, conversations, methods, strict=True):
         assert_agrees(reply, expected(engine, messages, method, 12, seed=4))
     assert_nothing_held(engine)
+
+
+@pytest.mark.parametrize("family", [family for family in zoo.FAMILIES if family != "mllama"])
+def test_an_edit_finds_each_familys_image_keys(engine_for, device, family):
+    engine, method = engine_for(family), cf.Devils(layers=(0, 1, 4))
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    output = engine.generate(**tokenized(engine.processor, TWO).to(device), method=method, **options)
+    theirs = [step.logits["main"][None] for step in expected(engine, TWO, method, 3).steps]
+    torch.testing.assert_close(list(output.logits), theirs, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llava", "idefics3", "qwen3_vl", "internvl"])

@@ -55,6 +55,14 @@ def test_methods_give_the_baselines_tokens(engine, method):
         assert {step.triggered for reply in replies for step in reply.steps} == {True, False}
 
 
+@pytest.mark.parametrize("method", [cf.Devils(), cf.DoLa()], ids=lambda method: method.name)
+def test_an_edit_and_a_layer_method_give_the_baselines_tokens(engine, method):
+    messages, options = conversations()[0], {"processor_kwargs": ONE_TILE}
+    plain, reply = (engine.chat(messages, own, max_new_tokens=20, **options) for own in (cf.Plain(), method))
+    assert_agrees(reply, expected(engine, messages, method, 20, **options))
+    assert reply.token_ids != plain.token_ids
+
+
 def test_plain_is_model_generate_on_a_tiled_image(engine):
     inputs = tokenized(engine.processor, conversations()[1], size={"longest_edge": 1024}).to(
         engine.model.device

@@ -1,6 +1,7 @@
 """Comparing the engine with the baseline and with `model.generate`."""
 
 import pytest
+import torch
 
 from contrafuse.bench import baseline
 
@@ -21,6 +22,15 @@ def tokenized(processor, messages, **processor_kwargs):
         processor_kwargs=processor_kwargs,
         **{ending: True},
     )
+
+
+@torch.no_grad()
+def uncached_logits(model, prompt, tokens):
+    """The logits before each of `tokens`, from one pass in which the model finds its own positions."""
+    inputs = {**prompt, "input_ids": torch.cat([prompt["input_ids"], torch.tensor([tokens])], dim=1)}
+    for name in {"attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask"} & {*prompt}:
+        inputs[name] = torch.cat([prompt[name], *[prompt[name][:, -1:]] * len(tokens)], dim=1)
+    return model(**inputs, use_cache=False).logits[0, -len(tokens) - 1 : -1]
 
 
 def expected(engine, messages, method, tokens, **options):
