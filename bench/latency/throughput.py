@@ -167,11 +167,11 @@ def _through_loop(engine: Engine, tasks: Mapping[int, Task], plan: Plan) -> _Pas
         return {**part, "image": load_image(part["image"])} if part["type"] == "image" else part
 
     answers: dict[int, Sequence[int | str]] = {}
-    keywords: dict[str, Any] = {"processor_kwargs": plan.processor}
     model, began = engine.model, now(engine.model)
     for at, task in tasks.items():
         messages = [{**turn, "content": list(map(opened, turn["content"]))} for turn in task.messages]
         request = model, engine.processor, messages
+        keywords: dict[str, Any] = {"processor_kwargs": plan.processor, "seed": task.seed}
         if candidates := task.candidates:
             forms = candidates if isinstance(candidates, Mapping) else None
             choice = baseline.choose(*request, list(candidates), task.method, forms=forms, **keywords)

@@ -27,8 +27,8 @@ def edited_logits(monkeypatch):
         image = (ids == model.config.image_token_id).nonzero()[:, 0]
         edited = [getattr(model.get_decoder().layers[block], "self_attn", None) for block in blocks]
 
-        def attend(module, query, key, value, mask, **options):
-            output, _ = sdpa(module, query, key, value, mask, **options)
+        def attend(module, query, key, value, attention_mask, **options):
+            output, _ = sdpa(module, query, key, value, attention_mask, **options)
             if module not in edited:
                 return output, None
             key, value = (x[0].repeat_interleave(query.shape[1] // x.shape[1], 0) for x in (key, value))

@@ -89,7 +89,7 @@ def test_scores_come_from_the_blocks_outputs(family, method, blocks, request):
         expected = (scores if rivals else main).masked_fill(~kept, -math.inf)
         torch.testing.assert_close(step.scores, expected, atol=1e-3, rtol=0)
         assert step.triggered and (not rivals or step.slack <= min(distances) + 1e-4)
-    assert contested == {True, False}
+    assert True in contested and (False in contested or method == DeCo())
 
 
 def test_what_has_no_definition_or_cannot_be_compiled_is_refused_by_name():

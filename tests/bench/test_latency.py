@@ -328,13 +328,16 @@ def test_settings_are_reported_without_paths(folder):
     assert (public.model, public.images) == ("small-llava", ("cat.jpg",))
 
 
-def test_throughput_compares_the_same_rows(folder, tmp_path):
+@pytest.mark.parametrize(
+    "method", ["vcd", "htdc --set trigger=random --set random_rate=0.7 --set lambda_v=9"]
+)
+def test_throughput_compares_the_same_rows(folder, tmp_path, method):
     for number in range(2):
         zoo.picture(number).save(tmp_path / f"{number}.png")
     rows = [{"image": f"{at % 2}.png", "text": f"Is there a {'big ' * at}cat?"} for at in range(6)]
     rows[4]["candidates"] = ["yes", "no"]  # one of the baseline's two
     (tmp_path / "rows.json").write_text(json.dumps(rows))
-    options = "--method vcd --max-new-tokens 3 --baseline-rows 2 --dtype float32 --device cpu".split()  # noqa: SIM905
+    options = f"--method {method} --max-new-tokens 3 --baseline-rows 2 --dtype float32 --device cpu".split()
     command("throughput", tmp_path / "rows.json", "--model", folder, *options, "-o", tmp_path / "out.json")
     text = (tmp_path / "out.json").read_text()
     figures = [(row["rows"], row["vision_passes"], row["same_answers"]) for row in json.loads(text)["rows"]]
