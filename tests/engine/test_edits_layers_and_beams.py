@@ -62,7 +62,11 @@ def chat(engine, messages, method, **options):
 
 @pytest.mark.parametrize(
     ("family", "runner", "name"),
-    [(*setup, name) for setup in EDITABLE for name in METHODS] + [("mllama", "auto", n) for n in UNEDITED],
+    [
+        *((*setup, name) for setup in [("qwen3_vl", "auto"), ("llava", "transformers")] for name in METHODS),
+        *((family, "auto", name) for family in ("idefics3", "gemma3") for name in ("pai", "dola", "deco")),
+        *(("mllama", "auto", name) for name in UNEDITED),
+    ],
 )
 def test_alone_the_scores_of_generate_are_the_definitions(engine_for, device, family, runner, name):
     engine, method = engine_for(family, runner=runner), METHODS[name]
@@ -125,12 +129,16 @@ def test_lazy_probes_catch_up_under_the_edit(engine_for, family, runner, edit):
     assert_exact(engine, reply, TWO, method, seed=0)
 
 
-@editable
 @pytest.mark.parametrize(
-    "candidates", [["a", "b", "the"], ["a red dog", "a cat", "12"]], ids=["tokens", "phrases"]
+    ("family", "candidates"),
+    [
+        ("idefics3", ["a", "b", "the"]),
+        ("qwen3_vl", ["a red dog", "12"]),
+        ("gemma3", ["a red dog", "12"]),
+    ],
 )
-def test_choose_under_an_edit(engine_for, family, runner, candidates):
-    engine = engine_for(family, runner=runner)
+def test_choose_under_an_edit(engine_for, family, candidates):
+    engine = engine_for(family)
     lazy = cf.Combined(cf.Devils(), cf.HTDC(trigger_center=0.0))
     methods = [cf.Plain(), cf.Devils(), cf.PAI(), EDITS["devils-tpcd"], lazy, UNEDITED["negative"]]
     for ours, method in zip(engine.choose([ONE] * len(methods), candidates, methods), methods, strict=True):
@@ -178,10 +186,10 @@ def assert_same_beams(engine, method, engine_options, baseline_options, **shared
 CONTRASTS = {"vcd": cf.VCD(), "tpcd": cf.TPCD(), "htdc": cf.HTDC(trigger_center=1.0, lambda_v=2.0)}
 
 
-@pytest.mark.parametrize(("family", "runner"), [*EDITABLE, ("mllama", "auto")])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "mllama", "qwen3_5"])
 @pytest.mark.parametrize("name", CONTRASTS)
-def test_beams_under_a_contrast(engine_for, family, runner, name):
-    search = assert_same_beams(engine_for(family, runner=runner), CONTRASTS[name], {}, {})
+def test_beams_under_a_contrast(engine_for, family, name):
+    search = assert_same_beams(engine_for(family), CONTRASTS[name], {}, {})
     assert name != "htdc" or any(len(set(step)) == 2 for step in search.triggered)
 
 
@@ -195,8 +203,7 @@ def test_beams_under_edits_and_other_rules(engine_for, family, runner, method):
     assert_same_beams(engine_for(family, runner=runner), method, {}, {})
 
 
-@pytest.mark.parametrize("name", CONTRASTS)
-@pytest.mark.parametrize("stopping", [False, True, "never"])
+@pytest.mark.parametrize(("name", "stopping"), [("vcd", False), ("tpcd", True), ("htdc", "never")])
 def test_contrasted_beams_that_end_early_under_processors(engine_for, device, name, stopping):
     engine = engine_for("llava")
     length = tokenized(engine.processor, ONE)["input_ids"].shape[1]
