@@ -76,7 +76,7 @@ setup(
         *FOLDERS,
         *(f"{package}.{child}" for package, folder in FOLDERS.items() for child in find_packages(folder)),
     ],
-    package_data={"contrafuse": ["py.typed", "*.pyi"]},
+    package_data={"contrafuse": ["py.typed", "*.pyi", "methods/tuned/*.json"]},
     ext_modules=[
         Extension(
             "contrafuse._cpu",

@@ -3,7 +3,7 @@
 from contrafuse.cli.console import application, launch
 
 from .latency.command import kernels, latency, throughput
-from .quality.commands import chair, mme, pope, tone
+from .quality.commands import chair, mme, pope, tone, tune
 
 app = application("Measure contrafuse's speed, and what its methods do to the answers.")
 app.command()(latency)
@@ -13,6 +13,7 @@ app.command()(pope)
 app.command()(chair)
 app.command()(mme)
 app.command()(tone)
+app.command()(tune)
 
 
 def main() -> None:

@@ -284,4 +284,4 @@ def _each(method: Methods, rows: int) -> list[AnyMethod]:
 
 def _plans(method: AnyMethod, core: EngineCore) -> list[Plan]:
     methods = [method] if isinstance(method, Method) else method.streams().values()
-    return [one.plan(Context(core.limits.depth)) for one in methods]
+    return [one.plan(Context(core.limits.depth, checkpoint=core.limits.checkpoint)) for one in methods]

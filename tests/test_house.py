@@ -28,7 +28,7 @@ LEVELS = [
     {"methods"},
     {"ops"},
     {"triton_kernels"},
-    {"rules", "errors", "lru", "_cpu"},
+    {"rules", "errors", "lru", "text_files", "_cpu"},
 ]
 PACKAGES = {
     "engine": "contrafuse",

@@ -11,12 +11,13 @@ import numpy as np
 from contrafuse.cli.flags import parse_method
 from contrafuse.datasets.running import defaults_version
 from contrafuse.errors import InputError
-from contrafuse.methods import HTDC, TPCD, Plain, Safe
+from contrafuse.methods import HTDC, PAI, TPCD, VCD, Combined, Devils, DoLa, Plain, Safe
 from contrafuse.methods.defaults import AnyParameters, with_defaults
-from contrafuse.methods.registry import METHODS, AnyMethod, configured
+from contrafuse.methods.registry import METHODS, AnyMethod, configured, describe, is_file_name
+from contrafuse.methods.tuned import Tuned
 
 from .options import Settings
-from .saved import ANSWERS, Role, Run
+from .saved import ANSWERS, Role, Run, SavedArm, begun
 
 # Its trigger never fires, so it decodes plainly, and reports the margin of every step.
 MARGIN_METER = HTDC(trigger="margin", margin=0.0)
@@ -31,6 +32,10 @@ class Arm:
     chooses: bool = False
     """It scores "yes" and "no", and generates nothing."""
 
+    @property
+    def saved(self) -> SavedArm:
+        return SavedArm(self.role, self.chooses, describe(self.method))
+
 
 def requested(
     settings: Settings, default: str, chooses: bool = False, presets: Sequence[str] = ()
@@ -42,23 +47,33 @@ def requested(
     sweeps = [_assignment("--sweep", text) for text in settings.sweeps or ()]
     fixed = [_assignment("--set", text) for text in settings.fixed or ()]
     listed = [_name(name) for names in settings.methods or () for name in names.split(",") if name.strip()]
-    names = list(dict.fromkeys([*listed, *(name for name, _, _ in sweeps)])) or [default]
+    names = list(dict.fromkeys([*listed, *(name for name, _, _ in sweeps)]))
+    # A label opens with its method's name. A method that is new to the folder has today's defaults.
+    versions = {
+        label.partition(" ")[0]: manifest.defaults_version
+        for manifest in reversed(begun(settings.output).values())
+        for label in manifest.settings.get("arms", ())
+    }
+    if not names and (fixed or not versions or default in versions):
+        names = [default]
     if stray := [name for name, _, _ in fixed if name not in names]:
         raise InputError(f"--set names {stray[0]!r}, which is not among the methods; add --method {stray[0]}")
     fixed = [*(_assignment("--set", text) for text in presets), *fixed]
     arms = [Arm("plain", Plain())]
     for name in names:
         own = [f"{key}={value}" for owner, key, value in fixed if owner == name]
-        axes = [
-            [f"{key}={value.strip()}" for value in _OUTER_COMMA.split(values)]
-            for owner, key, values in sweeps
-            if owner == name
-        ]
-        method = with_run_defaults(parse_method(name), settings)
-        arms += [
-            Arm(" ".join([name, *point]), configured(method, [*own, *point])) for point in product(*axes)
-        ]
+        axes = [f"{key}={values}" for owner, key, values in sweeps if owner == name]
+        arms += swept(name, parse_method(name, own, versions.get(name)), axes)
     return distinct(replace(arm, chooses=chooses) for arm in arms)
+
+
+def swept(name: str, method: AnyMethod, axes: Iterable[str]) -> list[Arm]:
+    """One arm for each combination of values. An axis is written `key=A,B`."""
+    points = (
+        [f"{key}={value.strip()}" for value in _OUTER_COMMA.split(values)]
+        for key, _, values in (axis.partition("=") for axis in axes)
+    )
+    return [Arm(" ".join([name, *point]), configured(method, point)) for point in product(*points)]
 
 
 def with_run_defaults(method: AnyParameters, settings: Settings) -> AnyParameters:
@@ -89,7 +104,19 @@ def controls(arm: Arm) -> Iterator[Arm]:
         yield Arm(f"{arm.label} / safe prompt alone", Safe(method.safe), "control", arm.chooses)
         if method.beta or method.plausible_k:
             yield _control(arm, "mask alone", alpha=0.0)
-    elif hasattr(method, "alpha"):
+    elif isinstance(method, Combined):
+        yield Arm(f"{arm.label} / edit alone", method.edit, "control", arm.chooses)
+        yield Arm(f"{arm.label} / contrast alone", method.contrast, "control", arm.chooses)
+    elif isinstance(method, PAI):
+        if method.alpha:
+            yield _control(arm, "mask alone", alpha=0.0, boost=0.0)
+        if method.alpha and method.boost:
+            yield _control(arm, "edit alone", alpha=0.0, beta=0.0)
+            yield _control(arm, "contrast alone", boost=0.0)
+    elif isinstance(method, DoLa):
+        # It has no weight to set to 0, so another method lends its mask.
+        yield Arm(f"{arm.label} / mask alone", VCD(alpha=0.0, beta=method.beta), "control", arm.chooses)
+    elif hasattr(method, "alpha") and not isinstance(method, Devils):
         yield _control(arm, "mask alone", alpha=0.0)
 
 
@@ -118,12 +145,14 @@ def _control(arm: Arm, what: str, **changes: Any) -> Arm:
 
 
 def _name(text: str) -> str:
-    return text.strip() if ":" in text else text.strip().lower()
+    text = text.strip()
+    return text if ":" in text or is_file_name(text) else text.lower()
 
 
 def _assignment(flag: str, text: str) -> tuple[str, str, str]:
     """The method, the key and the value."""
-    found = re.fullmatch(r"((?:[\w.]+:)?[\w-]+)\.([\w.-]+)=(.*)", text, re.DOTALL)
-    if not found or (":" not in found[1] and _name(found[1]) not in METHODS):
+    found = re.fullmatch(r"([^=]+\.(?i:json)|(?:[\w.]+:)?[\w-]+)\.([\w.-]+)=(.*)", text, re.DOTALL)
+    name = _name(found[1]) if found else ""
+    if not found or not (":" in name or is_file_name(name) or name in (*METHODS, Tuned.name)):
         raise InputError(f"{flag} {text!r} is not of the form method.key=value, as in htdc.layers=4")
-    return _name(found[1]), found[2], found[3]
+    return name, found[2], found[3]

@@ -1,6 +1,5 @@
 """A question about an image, and the checks that every benchmark's files go through."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,9 @@ from PIL import Image
 
 from contrafuse.datasets.images import digest
 from contrafuse.datasets.requests import row_seed
-from contrafuse.datasets.rows import KeyCheckingDecoder, Row, read_rows
+from contrafuse.datasets.rows import Row, read_rows
 from contrafuse.errors import InputError
+from contrafuse.text_files import read_text
 
 CaseId = tuple[str, str]
 
@@ -83,30 +83,11 @@ def records(path: Path) -> Iterator[Record]:
         raise InputError(f"{path} has no rows")
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file in UTF-8") from None
-
-
 def lines(path: Path) -> Iterator[tuple[str, str]]:
     """Yields the place and the text of each line that is not blank."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             yield f"{path}, line {number}", line.strip()
-
-
-def read_json(path: Path) -> Any:
-    decoder = KeyCheckingDecoder()
-    try:
-        content = decoder.decode(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-    if decoder.fault:
-        raise InputError(f"{path}: {decoder.fault}")
-    return content
 
 
 def subset(cases: Sequence[AnyCase], limit: int | None, seed: int) -> list[AnyCase]:

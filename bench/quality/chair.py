@@ -1,15 +1,19 @@
 """CHAIR: how often a caption names an object that is not there."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from contrafuse.datasets.rows import Row
 from contrafuse.errors import InputError
+from contrafuse.text_files import read_json
 
-from .cases import Case, Record, read_json, records
-from .intervals import each, tally
+from .captions import Caption
+from .cases import Case, Record, records
+from .equal_recall import PlainCuts
+from .experiment import Experiment
+from .intervals import Estimated, each, tally
+from .options import Captioning, Settings
 from .report import Measures, Table, effort
 from .saved import Answers, Run
 from .vocabulary import Vocabulary
@@ -84,23 +88,60 @@ def _class(name: str, vocabulary: Vocabulary, where: str) -> str:
     return found
 
 
-def measures(scenes: Sequence[Scene], answers: Answers, vocabulary: Vocabulary) -> Measures:
-    named = [(scene, vocabulary.mentions(answers[scene.id].text)) for scene in scenes]
-    false = [(s.image, sum(name not in s.objects for name in names), len(names)) for s, names in named]
+def read(data: Captioning) -> tuple[list[Scene], Vocabulary]:
+    vocabulary = Vocabulary.read(data.synonyms)
+    if data.captions:
+        return read_coco(data.truth, data.captions, data.images, vocabulary), vocabulary
+    if data.truth.name.startswith("instances_"):
+        raise InputError(f"truth also takes in the reference captions, so {data.truth.name} needs --captions")
+    return read_objects(data.truth, data.images, vocabulary), vocabulary
+
+
+def experiment(data: Captioning, settings: Settings, scenes: Sequence[Scene]) -> Experiment[Scene]:
+    facts = {"prompt": data.prompt}
+    return Experiment(
+        "chair", settings, scenes, lambda _, method: (data.prompt, method), data.max_new_tokens, facts
+    )
+
+
+def captions_of(scenes: Sequence[Scene], answers: Answers, vocabulary: Vocabulary) -> list[Caption]:
+    return [Caption.of(s.image, s.objects, answers[s.id].text, vocabulary) for s in scenes]
+
+
+def measures(captions: Sequence[Caption]) -> Measures:
     return {
-        "CHAIR_s": each("rate", ((image, count > 0) for image, count, _ in false)),
-        "CHAIR_i": tally("rate", false),
-        "Recall": tally(
-            "rate", ((s.image, len(s.objects & set(names)), len(s.objects)) for s, names in named)
-        ),
-        "Words": each("mean", ((s.image, len(re.findall(r"\S*\w\S*", answers[s.id].text))) for s in scenes)),
+        "CHAIR_s": each("rate", ((c.image, c.false > 0) for c in captions)),
+        "CHAIR_i": tally("rate", ((c.image, c.false, len(c.mentions)) for c in captions)),
+        "Recall": tally("rate", ((c.image, c.found, len(c.truth)) for c in captions)),
+        "F1": tally("ratio", ((c.image, 2 * c.found, len(c.named) + len(c.truth)) for c in captions)),
+        "Loops": each("rate", ((c.image, c.loops) for c in captions)),
+        "Words": each("mean", ((c.image, len(c.words)) for c in captions)),
     }
 
 
-def tables(run: Run, scenes: Sequence[Scene], vocabulary: Vocabulary, versus: str) -> Iterator[Table]:
-    scenes = run.answered(scenes)
-    rows = {
-        label: measures(scenes, run.answers[label], vocabulary) | effort(scenes, run.answers[label])
-        for label in run.shown
-    }
+def tables(
+    run: Run, scenes: Sequence[Scene], vocabulary: Vocabulary, versus: str, external: Mapping[str, Answers]
+) -> Iterator[Table]:
+    """`external` holds the answers that were made elsewhere, by their rows' labels."""
+    if taken := external.keys() & run.arms:
+        raise InputError(f"--answers: {min(taken)!r} is already a row; give another name, as in NAME=FILE")
+    answers = {**run.answers, **external}
+    plain = PlainCuts(captions_of(scenes, answers["plain"], vocabulary))
+    rows, matched = {}, {}
+    for label in [*run.shown, *external]:
+        captions = captions_of(scenes, answers[label], vocabulary)
+        rows[label] = measures(captions) | ({} if label in external else effort(scenes, answers[label]))
+        if label in external or (label != "plain" and run.arms[label].role == "method"):
+            comparison = plain.compare(captions)
+            control = measures([caption.cut(comparison.words) for caption in plain.captions])
+            rows[f"{label} / plain at its recall"] = control
+            matched[label] = {
+                "CHAIR_s": rows[label]["CHAIR_s"],
+                "Cut plain": control["CHAIR_s"],
+                "Δ": Estimated("ratio", {}, comparison.chair.interval),
+                "Ratio": Estimated("mean", {}, comparison.ratio.interval),
+                "Cut at word": each("count", [("", comparison.words)]),
+            }
     yield Table(f"CHAIR: {len(scenes):,} captions", rows, ["CHAIR_s", "CHAIR_i", "Recall"], versus)
+    if matched:
+        yield Table("CHAIR_s against plain decoding cut to the same recall", matched)

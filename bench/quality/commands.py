@@ -1,4 +1,4 @@
-"""`contrafuse-bench pope | chair | mme | tone`. Each checks files, answers what is missing, and scores."""
+"""`contrafuse-bench pope | chair | mme | tone | tune`. Each checks files, answers what is due, and scores."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,9 +11,8 @@ from contrafuse.cli.flags import MaxNewTokens
 from contrafuse.cli.groups import with_groups
 from contrafuse.errors import InputError
 
-from .options import Settings
+from .options import Captioning, Images, Selection, Settings
 
-Images = Annotated[Path, Option(help="The folder of the images.")]
 Template = Annotated[str, Option("--prompt-template", help="{prompt} stands for the question.")]
 Choose = Annotated[bool, Option("--choose", help='Score "yes" against "no" instead of generating.')]
 
@@ -88,41 +87,44 @@ def mme(
 
 @with_groups
 def chair(
-    truth: Annotated[Path, Argument(help="COCO's instances file, or else rows of image and objects.")],
-    synonyms: Annotated[Path, Option(help="CHAIR's synonyms.txt.")],
-    captions: Annotated[
-        Path | None, Option(help="COCO's captions file, which goes with its instances.")
+    data: Captioning,
+    answers: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]FILE", help="Captions that were made elsewhere, to score in the same table."),
     ] = None,
-    images: Images = Path(),
-    prompt: Annotated[
-        str, Option(help="The request for a caption.")
-    ] = "Please describe this image in detail.",
-    max_new_tokens: MaxNewTokens = 512,
     *,
     settings: Settings,
 ) -> None:
     """CHAIR: objects that captions invent."""
     from . import chair
     from .arms import requested
-    from .experiment import Experiment
+    from .cases import subset
+    from .external import read_captions
     from .report import publish
     from .saved import Run
-    from .vocabulary import Vocabulary
 
-    vocabulary = Vocabulary.read(synonyms)
-    if captions:
-        scenes = chair.read_coco(truth, captions, images, vocabulary)
-    elif truth.name.startswith("instances_"):
-        raise InputError(f"truth also takes in the reference captions, so {truth.name} needs --captions")
-    else:
-        scenes = chair.read_objects(truth, images, vocabulary)
+    scenes, vocabulary = chair.read(data)
     if not settings.rescore:
-        experiment = Experiment(
-            "chair", settings, scenes, lambda _, method: (prompt, method), max_new_tokens, {"prompt": prompt}
-        )
-        experiment.conduct(requested(settings, "htdc"))
+        # A fault in these files comes before the model loads.
+        read_captions(answers or (), subset(scenes, settings.limit, settings.seed))
+        chair.experiment(data, settings, scenes).conduct(requested(settings, "htdc"))
     run = Run.read(settings.output, "chair")
-    publish(run, list(chair.tables(run, scenes, vocabulary, settings.versus)))
+    scenes = run.answered(scenes)
+    external = read_captions(answers or (), scenes)
+    publish(run, list(chair.tables(run, scenes, vocabulary, settings.versus, external)))
+
+
+@with_groups
+def tune(
+    data: Captioning,
+    minutes: Annotated[float, Option(help="The time to spend on captions, in both halves.")] = 30,
+    *,
+    selection: Selection,
+) -> None:
+    """Find the method that invents the fewest objects on your model, and write its method file."""
+    from .tuning.session import Tuning
+
+    Tuning(data, Settings(**asdict(selection), controls=False), minutes).conduct()
 
 
 @with_groups

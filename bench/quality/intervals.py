@@ -70,6 +70,16 @@ class Tally:
         return lambda drawn: self._scale * tops[drawn].sum(-1) / bottoms[drawn].sum(-1)
 
 
+@dataclass(frozen=True)
+class Estimated(Tally):
+    """A figure that is no sum over images, with an interval that was worked out elsewhere."""
+
+    interval: Interval | None
+
+    def estimate(self) -> Interval | None:
+        return self.interval
+
+
 def tally(kind: Kind, parts: Iterable[tuple[str, float, float]]) -> Tally:
     """From (image, numerator, denominator)."""
     by_image: dict[str, tuple[float, float]] = {}

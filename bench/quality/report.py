@@ -1,4 +1,4 @@
-"""The report of a run: tables in Markdown, every figure in JSON, and a plot."""
+"""The report of a run: tables in Markdown, CSV and LaTeX, every figure in JSON, and a plot."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,8 @@ from contrafuse.cli.console import note, printable
 from contrafuse.errors import InputError
 
 from .cases import Case
-from .intervals import Interval, Tally, each, tally
+from .exports import as_csv, as_latex
+from .intervals import Estimated, Interval, Tally, each, tally
 from .saved import Answers, Run
 
 Measures = dict[str, Tally]
@@ -45,18 +46,28 @@ class Table:
             for label, row in self.rows.items()
         }
 
-    def markdown(self) -> str:
+    def columns(self) -> list[list[str]]:
+        """The printed text, with each column's heading first."""
         names = dict.fromkeys(name for row in self.rows.values() for name in row)
-        columns = [["", *(label.replace("|", "\\|") for label in self.rows)]]
+        columns = [["", *self.rows]]
         for name in names:
             cells = [row.get(name) for row in self.cells.values()]
             if not any(cell and cell.estimate for cell in cells):
                 continue
-            full = name in self.headline or len(self.rows) == 1
+            estimated = any(cell and isinstance(cell.tally, Estimated) for cell in cells)
+            full = name in self.headline or estimated or len(self.rows) == 1
             columns.append([name, *(_shown(cell, cell and cell.estimate, full) for cell in cells)])
             if name in self.headline and self.versus:
                 differences = (_shown(cell, cell and cell.difference, True, "+") for cell in cells)
                 columns.append([f"Δ from {self.versus}", *differences])
+        return columns
+
+    def latex(self) -> str:
+        header, *body = zip(*self.columns(), strict=True)
+        return as_latex(self.title, header, body)
+
+    def markdown(self) -> str:
+        columns = [[text.replace("|", "\\|") for text in column] for column in self.columns()]
         padded = [[text.ljust(max(3, *map(len, column))) for text in column] for column in columns]
         header, *body = zip(*padded, strict=True)
         rule = ["-" * len(text) for text in header]
@@ -80,7 +91,7 @@ def effort(cases: Sequence[Case], answers: Answers) -> Measures:
     }
 
 
-def publish(run: Run, tables: Sequence[Table]) -> None:
+def publish(run: Run, tables: Sequence[Table], verdict: str | None = None) -> None:
     from .plot import plot
 
     facts = [
@@ -88,17 +99,24 @@ def publish(run: Run, tables: Sequence[Table]) -> None:
         for key, value in run.settings.items()
         if value is not None
     ]
-    text = "\n\n".join(["\n".join(facts), *(table.markdown() for table in tables), _LEGEND])
-    summary = {
+    text = "\n\n".join(
+        ["\n".join(facts), *(table.markdown() for table in tables), _LEGEND, *filter(None, [verdict])]
+    )
+    summary: dict[str, Any] = {
         "settings": run.settings,
         "arms": {label: asdict(arm) for label, arm in run.arms.items()},
         "tables": [table.summary() for table in tables],
+        **({"verdict": verdict} if verdict else {}),
     }
     (run.folder / "report.md").write_text(text + "\n", encoding="utf-8")
     (run.folder / "summary.json").write_text(json.dumps(summary, allow_nan=False) + "\n", encoding="utf-8")
-    plot([table for table in tables if table.headline], run.folder / "plot.png")
+    # Without the byte-order mark, Excel reads the file in the system's code page.
+    (run.folder / "tables.csv").write_text(as_csv(summary["tables"]), encoding="utf-8-sig", newline="")
+    (run.folder / "tables.tex").write_text("\n".join(table.latex() for table in tables), encoding="utf-8")
+    if plotted := [table for table in tables if table.headline]:
+        plot(plotted, run.folder / "plot.png")
     print(printable(text))
-    note(f"wrote report.md, summary.json and plot.png in {run.folder}")
+    note(f"wrote report.md, and its tables as JSON, CSV and LaTeX, in {run.folder}")
 
 
 _LEGEND = (

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from contrafuse.cli.console import note
 from contrafuse.datasets.results import Manifest, read_results
+from contrafuse.datasets.store import stored_manifest
 from contrafuse.errors import InputError
 from contrafuse.methods.defaults import completed
 from contrafuse.methods.parameters import Parameters
@@ -20,6 +21,15 @@ Role = Literal["method", "control", "helper"]
 # The later files hold what cannot share the first one's stream: controls that are matched to its results, and
 # greedy decoding beside sampling.
 ANSWERS, MATCHED, GREEDY = "answers.jsonl", "matched.jsonl", "greedy.jsonl"
+ADDED = "added-{}.jsonl"
+"""Each later command that brings new methods gets a file, numbered from 1."""
+
+
+def begun(folder: Path) -> dict[str, Manifest]:
+    """The manifest of each file of answers in which a model has answered, by the file's name."""
+    added = sorted((path.name for path in folder.glob(ADDED.format("*"))), key=lambda name: (len(name), name))
+    manifests = {name: stored_manifest(folder / name) for name in (ANSWERS, MATCHED, GREEDY, *added)}
+    return {name: manifest for name, manifest in manifests.items() if manifest and manifest.loaded}
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Answer:
     """Under the margin trigger, each step's gap between the two largest logits."""
     fired: bool | None = None
     """A gate's verdict."""
+    seconds: float = 0.0
+    """In a timed run, the time since the answer before it."""
 
     @classmethod
     def of(cls, result: Mapping[str, Any]) -> Self:
@@ -47,6 +59,7 @@ class Answer:
             scores["yes"] - scores["no"],
             result.get("margins", ()),
             result.get("gate", {}).get("fired"),
+            result.get("seconds", 0.0),
         )
 
 
@@ -77,7 +90,7 @@ class Run:
     answers: Mapping[str, Answers]
 
     @classmethod
-    def read(cls, folder: Path, benchmark: str, files: Sequence[str] = (ANSWERS, MATCHED, GREEDY)) -> Self:
+    def read(cls, folder: Path, benchmark: str) -> Self:
         if not (folder / ANSWERS).is_file():
             raise InputError(f"{folder} holds no saved answers; run the benchmark there without --rescore")
         first = Manifest.read(folder / ANSWERS)
@@ -86,8 +99,8 @@ class Run:
             raise InputError(f"{folder} holds a run of {settings.get('benchmark')}, not of {benchmark}")
         arms: dict[str, SavedArm] = {}
         answers: dict[str, dict[CaseId, Answer]] = {}
-        for path in (folder / name for name in files if (folder / name).exists()):
-            manifest = Manifest.read(path)
+        for name, manifest in {ANSWERS: first, **begun(folder)}.items():
+            path = folder / name
             arms |= {label: SavedArm.of(arm) for label, arm in manifest.settings["arms"].items()}
             rows = [row for row in read_results(path) if row.error is None]
             if len(rows) < manifest.rows:

@@ -49,15 +49,20 @@ class Vocabulary:
 
     def mentions(self, caption: str) -> list[str]:
         """The class of each mention, repeats included."""
-        words = [self._singular(token) for token in _TOKEN.findall(caption.lower())]
-        merged = []
-        while words:
-            pair = " ".join(words[:2])
-            whole = pair in _PAIRS or pair in self.classes
-            merged.append(_PAIRS.get(pair, pair) if whole else words[0])
-            del words[: 1 + whole]
-        dropped = "seat" if "toilet" in merged else None
-        return [self.classes[word] for word in merged if word in self.classes and word != dropped]
+        return [name for name, _ in self.located(caption)]
+
+    def located(self, caption: str) -> list[tuple[str, int]]:
+        """The class of each mention, and the offset in the lower-cased caption at which it ends."""
+        tokens = list(_TOKEN.finditer(caption.lower()))
+        words = [self._singular(token[0]) for token in tokens]
+        merged, at = [], 0
+        while at < len(words):
+            pair = " ".join(words[at : at + 2])
+            whole = at + 1 < len(words) and (pair in _PAIRS or pair in self.classes)
+            merged.append((_PAIRS.get(pair, pair) if whole else words[at], tokens[at + whole].end()))
+            at += 1 + whole
+        dropped = "seat" if any(word == "toilet" for word, _ in merged) else None
+        return [(self.classes[word], end) for word, end in merged if word in self.classes and word != dropped]
 
     def _singularise(self, word: str) -> str:
         # inflect takes any final s for a plural, and would make "bu" of "bus".

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 METHOD_NAMES = (
     "plain, tpcd, tpcd-gated, htdc, vcd, icd, safe, pressure, pai, m3id, blank, blur, devils, dola, deco, "
-    "negative, combined or module:Name"
+    "negative, combined, tuned, a method file (.json) or module:Name"
 )
 
 Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]
@@ -47,12 +47,15 @@ PromptTemplate = Annotated[str, Option(help="Text in which {prompt} stands for t
 AllowUrls = Annotated[bool, Option("--allow-urls", help="Fetch images that rows give as URLs.")]
 
 
-def parse_method(name: str, settings: Iterable[str] | None = None) -> "AnyMethod":
+def parse_method(
+    name: str, settings: Iterable[str] | None = None, defaults_version: int | None = None
+) -> "AnyMethod":
+    from ..methods.defaults import DEFAULTS_VERSION
     from ..methods.registry import parse
 
     if ":" in name and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # last, so that no local file shadows a library
-    return parse(name, settings or ())
+    return parse(name, settings or (), defaults_version or DEFAULTS_VERSION)
 
 
 def keywords(pairs: Sequence[str] | None) -> dict[str, Any]:

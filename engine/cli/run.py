@@ -50,11 +50,9 @@ def run(
         raise InputError("--actors needs --ray or --ray-address")
     with busy("Starting"):
         from ..datasets import running
-        from ..methods.defaults import with_defaults
-        from ..methods.registry import configured, describe
+        from ..methods.registry import describe
 
-        default = with_defaults(flags.parse_method(answer.method), running.defaults_version(output))
-        resolved = configured(default, answer.settings or ())
+        resolved = flags.parse_method(answer.method, answer.settings, running.defaults_version(output))
     reading = rows.reader(requests, resolved, answer.system, seed)
     options = flags.decoding(answer.max_new_tokens, temperature, logprobs)
     options["processor_kwargs"] = flags.keywords(source.processor)

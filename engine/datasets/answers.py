@@ -3,10 +3,14 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ..engine import Engine, Task
 from ..errors import InputError
+from ..methods.checkpoint import checkpoint_id
+from ..methods.registry import AnyMethod, MethodLike, describe, resolve, untuned
+from ..methods.tuned import Tuned
 from ..runtime.reply import Choice, Reply
 from .weights import identify
 
@@ -20,7 +24,7 @@ class Answer(NamedTuple):
     row: int
     result: dict[str, Any]
     loaded: dict[str, Any]
-    """Which weights gave it."""
+    """Which weights gave it, and what "tuned" stands for, once a task has asked for that."""
 
 
 Answerer = Callable[[Iterable[Group]], Generator[Answer, None, None]]
@@ -41,7 +45,8 @@ class Answering:
         more: Callable[[Task, Reply | Choice], dict[str, Any]] = lambda task, outcome: {},
     ) -> None:
         self._engine, self._options, self._more = engine, options, more
-        self._loaded = identify(engine.model, revision)
+        self._loaded: dict[str, Any] = identify(engine.model, revision)
+        self._checkpoint = cache(partial(checkpoint_id, engine.model))
 
     def __call__(self, groups: Iterable[Group]) -> Generator[Answer, None, None]:
         taken: dict[int, tuple[int, Task]] = {}
@@ -49,6 +54,7 @@ class Answering:
         def tasks() -> Iterator[Task]:
             for place, (row, task) in enumerate(pair for group in groups for pair in group):
                 taken[place] = row, task
+                self._record_tuned(task.method)
                 yield task
 
         with closing(self._engine.stream(tasks(), **self._options)) as outcomes:
@@ -56,6 +62,13 @@ class Answering:
                 row, task = taken.pop(place)
                 more = {} if isinstance(outcome, Exception) else self._more(task, outcome)
                 yield Answer(row, result_of(outcome) | more, self._loaded)
+
+    def _record_tuned(self, method: MethodLike) -> None:
+        """Notes what "tuned" stands for. On a checkpoint without a file it raises, which ends the run."""
+        if isinstance(method, str) and method.lower() == Tuned.name:
+            method = resolve(method)
+        if isinstance(method, AnyMethod) and untuned(method, self._checkpoint) is not method:
+            self._loaded = self._loaded | {Tuned.name: describe(Tuned().method_for(self._checkpoint()))}
 
 
 def result_of(outcome: Reply | Choice | Exception) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..errors import InputError
+from ..text_files import KeyCheckingDecoder
 
 MAX_ROW_BYTES = 32 * 2**20
 """The largest row, which is large enough for a photograph as a data URL."""
@@ -48,21 +49,6 @@ class Row:
                     "rename or remove the one that is not meant"
                 )
         return given[0][1] if given else None
-
-
-class KeyCheckingDecoder(json.JSONDecoder):
-    """Decodes one JSON value. If an object in it gives a key two values, `fault` then names the key."""
-
-    def __init__(self) -> None:
-        super().__init__(object_pairs_hook=self._object)
-        self.fault: str | None = None
-
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = dict(pairs)
-        for key, value in pairs if len(fields) < len(pairs) else ():
-            if value != fields[key] and value is not fields[key]:  # NaN differs from itself.
-                self.fault = f"a JSON object has the key {key[:200]!r} twice, with different values; keep one"
-        return fields
 
 
 def read_rows(path: Path) -> Iterator[Row]:

@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..methods.code_digest import CODE_KEY
 from ..methods.defaults import DEFAULTS_VERSION, completed, with_defaults
 from ..methods.registry import METHODS, resolve
+from ..methods.tuned import Tuned
 from .answers import Answer, Answerer, Answering, Group, result_of
 from .grouping import by_image
 from .images import Digests
@@ -137,7 +138,7 @@ class _Run:
         for setting, fact in _PINS.items():
             if fact in old.loaded and settings.get(setting) == old.loaded[fact]:
                 new = replace(new, settings={**new.settings, setting: old.settings.get(setting)})
-        self._require_same(completed(old.settings, new.settings), new.settings)
+        require_same(self._output, completed(old.settings, new.settings), new.settings)
         if old.rows != new.rows:
             changed = f"it had {old.rows:,} rows, and now has {new.rows:,}"
         if changed or (old.input_sha256 != new.input_sha256 and not self._retry):
@@ -203,12 +204,17 @@ class _Run:
     def _require_weights(self, loaded: Mapping[str, Any]) -> None:
         manifest = self._store.manifest
         assert manifest
-        self._require_same(manifest.loaded or loaded, loaded)
+        # Only a task that asks for "tuned" says what it stands for, so either side may lack that.
+        tuned = {key: facts[key] for facts in (manifest.loaded, loaded) for key in facts if key == Tuned.name}
+        loaded = {**loaded, **tuned}
+        require_same(self._output, completed({**tuned, **(manifest.loaded or loaded)}, loaded), loaded)
         self._store.write_manifest(replace(manifest, loaded=loaded))
 
-    def _require_same(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-        if difference := next(_differences(old, new), None):
-            raise InputError(f"{self._output} was made with {difference}; {_WAY_OUT}")
+
+def require_same(output: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Raises `InputError` at the first difference between what the output was made with and what is new."""
+    if difference := next(_differences(old, new), None):
+        raise InputError(f"{output} was made with {difference}; {_WAY_OUT}")
 
 
 def _canonical(fields: Mapping[str, Any]) -> str:

@@ -4,20 +4,18 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
+
+from ..methods.checkpoint import weight_samples
 
 _SAMPLES = 64
 
 
 def identify(model: Any, revision: str | None) -> dict[str, str]:
     """The dtype, the Hub commit if there is one, and a digest of evenly spaced values of every weight."""
-    digests = []
-    for weight in model.parameters():
-        if type(weight) is torch.nn.Parameter and not weight.is_meta:  # a quantised weight may not slice
-            sample = weight.detach().flatten()[:: max(1, weight.numel() // _SAMPLES)]
-            digests.append(hashlib.sha256(sample.float().cpu().numpy().tobytes()).digest())
+    samples = weight_samples(model, _SAMPLES)
+    digests = [hashlib.sha256(sample.cpu().numpy().tobytes()).digest() for sample in samples]
     commit = _commit(model.name_or_path, revision)
     return {
         "dtype": str(model.dtype).removeprefix("torch."),

@@ -146,6 +146,8 @@ class Context:
     candidates: tuple[str, ...] = ()
     fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The dataset row's own fields, or those of the task."""
+    checkpoint: Callable[[], str | None] = field(default=lambda: None, compare=False)
+    """Returns what identifies the model's weights, whatever their name and dtype."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
-"""Methods by name, and their parameters from text."""
+"""Methods by name or from a file, and their parameters from text."""
 
 import json
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
@@ -28,11 +31,14 @@ from . import (
     Safe,
 )
 from .code_digest import CODE_KEY, code_digest
+from .defaults import DEFAULTS_VERSION, with_defaults
+from .method_file import MethodFile
 from .parameters import Parameters, accepts, hints
 from .plan import Method
+from .tuned import Tuned
 
 AnyMethod = Method | GatedTPCD
-MethodLike = AnyMethod | str
+MethodLike = AnyMethod | str | os.PathLike[str]
 
 _KINDS: tuple[type[AnyMethod], ...] = (
     Plain,
@@ -52,20 +58,82 @@ _KINDS += (Devils, DoLa, DeCo, Negative, Combined)
 METHODS: dict[str, type[AnyMethod]] = {kind.name: kind for kind in _KINDS}
 
 
+def named(name: str) -> AnyMethod:
+    """A built-in method. No file is opened and nothing is imported, so the name may come from anywhere."""
+    kinds = METHODS | {Tuned.name: Tuned}
+    if not isinstance(name, str) or name.lower() not in kinds:
+        raise InputError(
+            f"unknown method {name!r:.200}; choose from {', '.join(kinds)}, "
+            "or pass a method file (.json) or a Method instance"
+        )
+    return kinds[name.lower()]()
+
+
 def resolve(method: MethodLike) -> AnyMethod:
-    """A method from itself or its name. Nothing is imported, so the name may come from anywhere."""
+    """A method from itself, its name or its file. Nothing is imported. Give an untrusted name to `named`."""
     if isinstance(method, AnyMethod):
         return method
-    if not isinstance(method, str) or method.lower() not in METHODS:
-        raise InputError(
-            f"unknown method {method!r}; choose from {', '.join(METHODS)}, or pass a Method instance"
-        )
-    return METHODS[method.lower()]()
+    if not (isinstance(method, os.PathLike) or (isinstance(method, str) and is_file_name(method))):
+        return named(method)
+    description = MethodFile.read(Path(method)).method
+    try:
+        return from_description(description)
+    except InputError as error:
+        raise InputError(f"{os.fspath(method)}: {error}") from None
 
 
-def parse(name: str, settings: Iterable[str] = ()) -> AnyMethod:
-    """A method from a command line: a name or `module:Name`, and `key=value` settings."""
-    return configured(resolve(_imported(name) if ":" in name else name), settings)
+def is_file_name(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
+def parse(name: str, settings: Iterable[str] = (), defaults_version: int = DEFAULTS_VERSION) -> AnyMethod:
+    """A method from a command line, with `key=value` settings.
+
+    The name is a built-in one, `module:Name`, a method file, or `module:FILE` for a file that needs a module.
+    A file's values are no defaults, so `defaults_version` leaves them alone.
+    """
+    if not is_file_name(name):
+        method = with_defaults(resolve(_imported(name) if ":" in name else name), defaults_version)
+        return configured(method, settings)
+    module, colon, file = name.partition(":")
+    if colon and not os.path.exists(name) and not Path(name).drive:  # noqa: PTH110 (it never raises)
+        _imported(f"{module}:__name__")
+        name = file
+    return configured(resolve(name), settings)
+
+
+def from_description(description: Mapping[str, Any]) -> AnyMethod:
+    """The inverse of `describe`. A parameter that is left out has its default."""
+    kind = _described_kind(description.get("name"))
+    known, parameters = hints(kind), {}
+    for key, value in description.items():
+        if key in known:
+            nested = isinstance(value, Mapping) and "name" in value
+            parameters[key] = from_description(value) if nested else value
+        elif key not in ("name", CODE_KEY):
+            raise _unknown_parameter(kind, key)
+    try:
+        return kind(**parameters)
+    except TypeError as error:
+        raise InputError(f"cannot make {description['name']}: {error}") from None
+
+
+def map_methods(method: Any, change: Callable[[Any], Any]) -> Any:
+    """Applies `change` to each method that is nested in this one, and then to the result."""
+    inner = {
+        key: changed
+        for key, value in vars(method).items()
+        if isinstance(value, Parameters) and (changed := map_methods(value, change)) is not value
+    }
+    return change(replace(method, **inner) if inner else method)
+
+
+def untuned(method: AnyMethod, checkpoint: Callable[[], str | None]) -> AnyMethod:
+    """The method with what "tuned" stands for in its place. Without one, it returns the same object."""
+    found: AnyMethod = map_methods(
+        method, lambda one: one.method_for(checkpoint()) if isinstance(one, Tuned) else one
+    )
+    return found
 
 
 def configured(method: AnyMethod, settings: Iterable[str]) -> AnyMethod:
@@ -92,10 +160,30 @@ def describe(method: Parameters) -> dict[str, Any]:
         return getattr(value, "__qualname__", None) or repr(value)
 
     kind = type(method)
-    name = method.name if kind in _KINDS else f"{kind.__module__}:{kind.__qualname__}"
+    name = method.name if kind in (*_KINDS, Tuned) else f"{kind.__module__}:{kind.__qualname__}"
     described = {"name": name} | {field.name: getattr(method, field.name) for field in fields(method)}
     described = dict(json.loads(json.dumps(described, default=plain)))
     return described | ({CODE_KEY: digest} if (digest := code_digest(code)) else {})
+
+
+def _described_kind(name: object) -> type[AnyMethod]:
+    """A class of the user's counts only if its module is imported already, so a file cannot run code."""
+    if isinstance(name, str) and name.lower() in METHODS:
+        return METHODS[name.lower()]
+    if not isinstance(name, str) or ":" not in name:
+        raise InputError(f"the method's 'name' is {name!r:.200}; choose from {', '.join(METHODS)}")
+    module, _, attribute = name.partition(":")
+    kind = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+    if not isinstance(kind, type) or not issubclass(kind, AnyMethod) or issubclass(kind, Tuned):
+        raise InputError(
+            f"{name!r:.200} is no method class that has been imported, and a file imports nothing; "
+            f"if you trust {module!r:.200}, import it first, or write --method MODULE:FILE"
+        )
+    return kind
+
+
+def _unknown_parameter(kind: type[Parameters], key: str) -> InputError:
+    return InputError(f"{kind.name} has no parameter {key!r:.200}; it has {', '.join(hints(kind)) or 'none'}")
 
 
 def _imported(name: str) -> Any:
@@ -109,10 +197,12 @@ def _imported(name: str) -> Any:
 
 def _with_parameter(method: Any, key: str, text: str) -> Any:
     """Sets one parameter from text. A dotted key such as `tpcd.alpha` sets one of a nested method."""
+    if isinstance(method, Tuned):
+        return Tuned((*method.settings, f"{key}={text}"))
     key, _, inner = key.partition(".")
     known = hints(type(method))
     if key not in known or (inner and not is_dataclass(getattr(method, key))):
-        raise InputError(f"{method.name} has no parameter {key!r}; it has {', '.join(known) or 'none'}")
+        raise _unknown_parameter(type(method), key)
     if inner:
         return replace(method, **{key: _with_parameter(getattr(method, key), inner, text)})
     if known[key] is Method:

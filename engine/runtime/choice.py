@@ -54,7 +54,8 @@ class CandidateScoring(Job):
         check("aggregate", aggregate, Aggregate)
         if not isinstance(method, Method):
             raise InputError(f"{method.name} compares whole answers, so it cannot score candidates; use chat")
-        self._plan = plan = source.fit(method.plan(Context(limits.depth, tuple(forms), fields)))
+        context = Context(limits.depth, tuple(forms), fields, limits.checkpoint)
+        self._plan = plan = source.fit(method.plan(context))
         plan.check_layers(limits.depth)
         if plan.score:
             raise InputError(

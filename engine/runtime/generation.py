@@ -58,7 +58,7 @@ class Generation(Job):
         self.requests = []
         for source, method, seed, usage, fields in questions:
             assert isinstance(method, Method)
-            plan = source.fit(method.plan(Context(limits.depth, fields=fields)))
+            plan = source.fit(method.plan(Context(limits.depth, (), fields, limits.checkpoint)))
             plan.check_layers(limits.depth)
             prompts = [source.prompt(variant) for variant in plan.variants]
             max_new = min(self.params.max_new_tokens, *map(limits.check, prompts))

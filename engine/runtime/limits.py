@@ -1,10 +1,12 @@
 """The facts about a model against which requests are checked."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, Self
 
 from ..errors import InputError
+from ..methods.checkpoint import checkpoint_id
 from ..prompts.prompt import Prompt
 
 
@@ -15,6 +17,8 @@ class ModelLimits:
     embeddings: int
     vocabulary: int
     image_token: int | None
+    checkpoint: Callable[[], str] = field(compare=False)
+    """It reads the weights when it is first called."""
 
     @classmethod
     def of(cls, model: Any) -> Self:
@@ -25,6 +29,7 @@ class ModelLimits:
             embeddings=getattr(model.get_input_embeddings(), "num_embeddings", text.vocab_size),
             vocabulary=getattr(head, "out_features", text.vocab_size),
             image_token=getattr(model.config, "image_token_id", None),
+            checkpoint=cache(partial(checkpoint_id, model)),
         )
 
     def check(self, prompt: Prompt, continuation: Sequence[int] = ()) -> int:

@@ -47,6 +47,15 @@ def keep_one_row(output):
     Path(output).write_bytes((STORED / output).read_bytes().splitlines(keepends=True)[0])
 
 
+def figures(report):
+    """The first table's cells, by row, heading and the heading before, since several headings are a Δ."""
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in report.split("\n\n")[2].splitlines()
+    )
+    names = [header[at - 1] + name if name.startswith("Δ") else name for at, name in enumerate(header)]
+    return {(row[0], name): cell for row in rows for name, cell in zip(names, row, strict=True)}
+
+
 def assert_same_answers(output, stored=None):
     # A random trigger now draws other numbers.
     ours, theirs = (
@@ -138,7 +147,12 @@ def test_a_benchmark_rescores_to_the_same_report(command, name, monkeypatch):
     monkeypatch.setattr(flags, "load_engine", lambda *_, **__: pytest.fail("the model loaded"))
     Path(name, "report.md").unlink()
     assert command(name, "--rescore")[0] == 0
-    assert Path(name, "report.md").read_bytes() == (STORED / name / "report.md").read_bytes()
+    ours, theirs = ((folder / name / "report.md").read_text() for folder in (Path(), STORED))
+    if name == "chair":  # Its report has gained columns and rows.
+        assert figures(ours).items() > figures(theirs).items()
+        assert ours.partition("|")[0] == theirs.partition("|")[0]
+    else:
+        assert ours == theirs
     methods = [arm["method"] for arm in json.loads(Path(name, "summary.json").read_text())["arms"].values()]
     assert {method["beta"] for method in methods if method["name"] == "tpcd"} == {0}
 
@@ -150,6 +164,13 @@ def test_a_benchmark_resumes_with_its_own_defaults_and_controls(command, output)
     keep_one_row(output)
     assert command(Path(output).parent.name)[0] == 0
     assert_same_answers(output)
+
+
+def test_a_method_that_joins_an_old_folder_has_todays_defaults(command):
+    assert command("chair", "--method", "pai")[0] == command("chair", "--method", "pai")[0] == 0
+    assert Path("chair/answers.jsonl").read_bytes() == (STORED / "chair/answers.jsonl").read_bytes()
+    arms = json.loads(Path("chair/summary.json").read_text())["arms"]
+    assert (arms["pai"]["method"], arms["tpcd"]["method"]["beta"]) == (describe(cf.PAI()), 0)
 
 
 def test_only_inherited_defaults_go_back():

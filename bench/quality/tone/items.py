@@ -10,8 +10,9 @@ from typing import get_args
 from contrafuse.datasets.rows import Row
 from contrafuse.errors import InputError
 from contrafuse.methods.commitment import TaskName, commitment, normalised
+from contrafuse.text_files import read_json, read_text
 
-from ..cases import Case, Record, read_json, read_text, records
+from ..cases import Case, Record, records
 from .prompts import Prompts
 
 _TASKS: dict[int, TaskName] = {1: "text", 2: "text", 3: "text", 4: "time", 5: "time", 6: "time"}

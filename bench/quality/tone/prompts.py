@@ -10,8 +10,7 @@ from contrafuse.methods import TPCD, GatedTPCD, Plain, Safe
 from contrafuse.methods.commitment import TaskName
 from contrafuse.methods.registry import AnyMethod
 from contrafuse.methods.tpcd import PRESSURE, SAFE
-
-from ..cases import read_json, read_text
+from contrafuse.text_files import read_json, read_text
 
 if TYPE_CHECKING:
     from .items import Item

@@ -133,5 +133,5 @@ def test_chair_measures():
     captions = ["A dog on a bench , a bench.", "A bus and a bus.", ""]
     scenes = [chair.Scene(str(at), "", Path(), "", frozenset(truth)) for at, truth in enumerate(truths)]
     answers = {scene.id: Answer(caption) for scene, caption in zip(scenes, captions, strict=True)}
-    expected = {"CHAIR_s": 100 / 3, "CHAIR_i": 40, "Recall": 50, "Words": 4}
-    assert values(chair.measures(scenes, answers, VOCABULARY)) == pytest.approx(expected)
+    expected = {"CHAIR_s": 100 / 3, "CHAIR_i": 40, "Recall": 50, "F1": 400 / 7, "Loops": 0, "Words": 4}
+    assert values(chair.measures(chair.captions_of(scenes, answers, VOCABULARY))) == pytest.approx(expected)
