@@ -167,9 +167,9 @@ def test_a_benchmark_resumes_with_its_own_defaults_and_controls(command, output)
 
 
 def test_a_method_that_joins_an_old_folder_has_todays_defaults(command):
-    assert command("chair", "--method", "pai")[0] == command("chair", "--method", "pai")[0] == 0
-    assert Path("chair/answers.jsonl").read_bytes() == (STORED / "chair/answers.jsonl").read_bytes()
-    arms = json.loads(Path("chair/summary.json").read_text())["arms"]
+    assert command("pope", "--method", "pai")[0] == command("pope", "--method", "pai")[0] == 0
+    assert Path("pope/answers.jsonl").read_bytes() == (STORED / "pope/answers.jsonl").read_bytes()
+    arms = json.loads(Path("pope/summary.json").read_text())["arms"]
     assert (arms["pai"]["method"], arms["tpcd"]["method"]["beta"]) == (describe(cf.PAI()), 0)
 
 

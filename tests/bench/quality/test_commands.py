@@ -14,6 +14,10 @@ from contrafuse.bench.cli import app
 from contrafuse.cli import flags
 from contrafuse.datasets.requests import row_seed
 from contrafuse.errors import InputError
+from contrafuse.methods import tuned
+from contrafuse.methods.checkpoint import checkpoint_id
+from contrafuse.methods.method_file import MethodFile
+from contrafuse.methods.registry import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model gives the candidates")
 
@@ -154,7 +158,7 @@ def test_chair_swept_and_sampled():
     Path("truth.jsonl").write_text(
         "\n".join(json.dumps({"image": f"{at}.png", "objects": ["cat"]}) for at in range(3))
     )
-    (rows,) = bench(
+    rows, _ = bench(
         "chair truth.jsonl --synonyms synonyms.txt --sweep vcd.beta=0,1 --temperature 2 "
         "--limit 2 --max-new-tokens 4"
     )
@@ -165,6 +169,58 @@ def test_chair_swept_and_sampled():
         [r["contrafuse"]["text"] for r in saved() + saved("greedy") if r["arm"] == a] for a in arms
     )
     assert sampled != greedy == masked
+
+
+def test_methods_and_captions_join_a_folder(loads, monkeypatch):
+    Path("synonyms.txt").write_text("cat\ndog\n")
+    rows = [{"image": f"{at}.png", "objects": ["cat"], "caption": "A cat and a dog."} for at in range(3)]
+    Path("truth.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command = "chair truth.jsonl --synonyms synonyms.txt --max-new-tokens 3"
+    first, _ = bench(f"{command} --method vcd")
+    before = Path("out/answers.jsonl").read_bytes()
+
+    both, _ = bench(f"{command} --method htdc {HESITANT}")
+    assert first.items() < both.items()
+    assert {"htdc / plain at its recall", "htdc / margin trigger"} < both.keys()
+    assert all(row["arm"].startswith(("htdc", "margins")) for row in saved("added-1"))
+    assert Path("out/answers.jsonl").read_bytes() == before
+    assert bench(f"{command} --method vcd")[0] == both
+    assert len(loads) == 2
+
+    Path("out/added-1.jsonl").write_text(Path("out/added-1.jsonl").read_text()[:-9])
+    assert bench(f"{command} --method vcd")[0] == both
+    scored, matched = bench(f"{command} --rescore --answers theirs=truth.jsonl")
+    assert [scored["theirs"][name]["value"] for name in ("CHAIR_s", "Recall", "F1")] == [100, 100, 66.6667]
+    assert list(matched) == ["vcd", "htdc", "theirs"]
+    assert all("theirs" in Path("out", name).read_text("utf-8") for name in ("tables.csv", "tables.tex"))
+
+    with pytest.raises(InputError, match="max_new_tokens = 3, not 4"):
+        bench(f"{command} --method icd --max-new-tokens 4")
+    with pytest.raises(InputError, match="deleting that file drops its methods"):
+        bench(f"{command} --method negative")
+    Path("out/added-2.jsonl").unlink()
+    monkeypatch.setattr(flags, "load_engine", lambda *_, **__: Engine(*load("idefics3")))
+    with pytest.raises(InputError, match="was made with weights"):
+        bench(f"{command} --method icd")
+    assert bench(f"{command} --rescore")[0] == both
+
+
+def test_a_folder_records_what_tuned_stood_for(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(tuned, "FOLDER", tmp_path_factory.mktemp("tuned"))
+
+    def ship(method):
+        tuned_on = {"checkpoint": checkpoint_id(load("llava")[0])}
+        MethodFile(describe(method), tuned_on).write(tuned.FOLDER / "tiny.json")
+
+    command = "pope pope.json --choose --method tuned --set tuned.beta=0.5"
+    ship(VCD(2))
+    assert "tuned / mask alone" in bench(command)[0]
+    assert json.loads(Path("out/summary.json").read_text())["arms"]["tuned"]["method"] == describe(
+        VCD(2, 0.5)
+    )
+    ship(VCD(3))
+    with pytest.raises(InputError, match=r"tuned\.method\.alpha = 2, not 3"):
+        bench(command)
 
 
 def test_tone_gates_from_saved_answers_equal_the_live_gate(loads):
