@@ -76,7 +76,8 @@ class Experiment(Generic[AnyCase]):
 
     def _resume(self, wanted: Sequence[Arm]) -> dict[str, Arm]:
         """Completes the begun files and returns their arms. A wanted arm must equal the one of its label."""
-        held, named = {}, {arm.label: arm for arm in reversed(wanted)}
+        held: dict[str, Arm] = {}
+        named = {arm.label: arm for arm in reversed(wanted)}
         for name, manifest in begun(self.settings.output).items():
             stored = manifest.settings.get("arms", {})
             arms = [named.get(label) or self._restored(label, SavedArm.of(stored[label])) for label in stored]

@@ -31,7 +31,8 @@ def _answers(path: Path, cases: Sequence[Case]) -> Answers:
     for case in cases:
         file = PureWindowsPath(case.image)  # It takes either kind of slash.
         numbers = map(float, re.findall(r"\d+$", file.stem))
-        for key in {case.image, file.name, *numbers}:
+        keys: set[str | float] = {case.image, file.name, *numbers}
+        for key in keys:
             index.setdefault(key, []).append(case)
     answers: dict[CaseId, Answer] = {}
     for record in records(path):

@@ -105,7 +105,8 @@ def parse(name: str, settings: Iterable[str] = (), defaults_version: int = DEFAU
 def from_description(description: Mapping[str, Any]) -> AnyMethod:
     """The inverse of `describe`. A parameter that is left out has its default."""
     kind = _described_kind(description.get("name"))
-    known, parameters = hints(kind), {}
+    known = hints(kind)
+    parameters: dict[str, Any] = {}
     for key, value in description.items():
         if key in known:
             nested = isinstance(value, Mapping) and "name" in value
