@@ -98,6 +98,8 @@ class AttentionEditor:
         _, name, original = found[0]
         eager = _forward_of(original).__globals__.get("eager_attention_forward")
         stock = ALL_ATTENTION_FUNCTIONS.get_interface(self._config._attn_implementation, eager)
+        if stock is None:
+            raise self._unreachable(layer)
         AttentionInterface.register(_NAME, _edited_attention)
         twin = shallow(original)
         twin.config = copy.copy(original.config)

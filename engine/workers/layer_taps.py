@@ -21,7 +21,7 @@ class LayerTaps:
     def __init__(self, view: ModelView) -> None:
         self._view, text = view, view.model.get_decoder()
         self._depth: int = view.model.config.get_text_config().num_hidden_layers
-        layers = view.decoder_layers()
+        layers: Any = view.decoder_layers()
         self._norm: Any = next((getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name)), None)
         self._wanted: Sequence[int] = ()
         self._rows = 0

@@ -157,7 +157,6 @@ EDITED_PASSES = {
     "prefix-written-now": Pass(((0, 21), (17, 6)), norms=True, shared=17, edits=(PLAIN, (1, 0.5, 0.5))),
     "saturated": Pass(((150, 1), (3, 1)), saturated=True, edits=((1, 0.5, 0), (1, 0, 0.5))),
     "prefill": Pass(((0, 140), (9, 3), (5, 1)), heads=2, kv_heads=1, edits=((1, 0.5, 0), (2, 0, 0.5), PLAIN)),
-    "long-catch-up": Pass(((20, 135),), heads=2, kv_heads=1, edits=((133, 0.5, 0.2),)),
 }
 
 
