@@ -56,6 +56,8 @@ def _answers(path: Path, cases: Sequence[Case]) -> Answers:
             f"{path} has no caption for {len(missing):,} of the {len(cases):,} images, such as {missing[0]}; "
             "add them, or leave those images out of the truth"
         )
+    if not any(answer.text for answer in answers.values()):
+        raise InputError(f"every caption in {path} is empty; put them in the field 'caption'")
     return answers
 
 

@@ -110,7 +110,7 @@ def from_description(description: Mapping[str, Any]) -> AnyMethod:
     for key, value in description.items():
         if key in known:
             nested = isinstance(value, Mapping) and "name" in value
-            parameters[key] = from_description(value) if nested else value
+            parameters[key] = from_description(value) if nested else _whole(value, known[key])
         elif key not in ("name", CODE_KEY):
             raise _unknown_parameter(kind, key)
     try:
@@ -181,6 +181,15 @@ def _described_kind(name: object) -> type[AnyMethod]:
             f"if you trust {module!r:.200}, import it first, or write --method MODULE:FILE"
         )
     return kind
+
+
+def _whole(value: Any, hint: Any) -> Any:
+    """Takes 5.0 for 5 where an integer is needed, since JSON has only one kind of number."""
+    if accepts(hint, value):
+        return value
+    if isinstance(value, list):
+        return [_whole(item, int) if isinstance(item, float) else item for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _unknown_parameter(kind: type[Parameters], key: str) -> InputError:

@@ -47,6 +47,12 @@ def test_settings_apply_on_top_and_a_files_values_are_no_defaults():
     assert parse("best.json", defaults_version=1) == cf.TPCD() != parse("tpcd", defaults_version=1)
 
 
+def test_whole_numbers_may_have_a_point():
+    method = {"name": "deco", "layers": [1.0, 2], "top_k": 5.0}
+    Path("best.json").write_text(json.dumps({"format": 1.0, "method": method}), encoding="utf-8-sig")
+    assert resolve("best.json") == cf.DeCo(layers=(1, 2), top_k=5)
+
+
 def test_a_name_opens_a_file_only_if_it_says_so():
     write(cf.VCD())
     with pytest.raises(cf.InputError, match="unknown method"):

@@ -97,6 +97,11 @@ def test_faulty_captions(tmp_path, row, message):
         read(tmp_path, {"image": "b.jpg", "caption": "x"}, row)
 
 
+def test_an_empty_column_is_no_perfect_score(tmp_path):
+    with pytest.raises(InputError, match="every caption"):
+        read(tmp_path, {"image": "b.jpg", "caption": ""}, {"image_id": 7, "caption": " "})
+
+
 def table(*labels):
     rows = {
         label: {"CHAIR_s": each("rate", [("a", at == 0), ("b", at == 0)])} for at, label in enumerate(labels)
