@@ -72,7 +72,13 @@ class Experiment(Generic[AnyCase]):
             if settings.temperature:
                 self.stage(GREEDY, [Arm("plain / greedy", Plain(), "control")], 0.0)
             run = Run.read(settings.output, self.benchmark)
-            self._extend(MATCHED, [*matched_triggers([*held.values()], run)], held)
+            matched = [*matched_triggers([*held.values()], run)]
+            if stale := [arm.label for arm in matched if held.get(arm.label, arm) != arm]:
+                raise InputError(
+                    f"{stale[0]!r} in {settings.output} was matched to answers that have since been replaced; "
+                    f"delete the file that holds it ({MATCHED}, or a later one)"
+                )
+            self._extend(MATCHED, matched, held)
 
     def _resume(self, wanted: Sequence[Arm]) -> dict[str, Arm]:
         """Completes the begun files and returns their arms. A wanted arm must equal the one of its label."""
