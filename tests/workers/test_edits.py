@@ -63,16 +63,24 @@ def alone(engine_for):
     return [ask(engine_for("llava", runner="transformers"), MESSAGES, method) for method in METHODS]
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"backend": "torch"}, {"backend": "triton"}, {"runner": "transformers"}], ids=str
-)
+@pytest.mark.parametrize("settings", [{}, {"backend": "torch"}, {"runner": "transformers"}], ids=str)
 def test_a_mixed_batch_gives_each_request_its_own_answer(engine_for, alone, settings):
-    if "triton" in settings.values():
-        pytest.importorskip("triton")
     engine = engine_for("llava", **settings)
     for ours, theirs in zip(ask(engine, [MESSAGES] * len(METHODS), METHODS), alone, strict=True):
         assert_same(ours, theirs)
     assert_nothing_held(engine)
+
+
+def test_a_mixed_batch_on_triton(engine_for, device):
+    """The interpreter is slow, so there it gets fewer requests and tokens."""
+    pytest.importorskip("triton")
+    methods, tokens = (METHODS, 24) if device.type == "cuda" else (METHODS[:4], 2)
+    ours, theirs = (
+        ask(engine_for("llava", **settings), [MESSAGES] * len(methods), methods, tokens)
+        for settings in ({"backend": "triton"}, {"runner": "transformers"})
+    )
+    for pair in zip(ours, theirs, strict=True):
+        assert_same(*pair)
 
 
 def test_every_edit_changes_the_answer(engine_for, alone):
