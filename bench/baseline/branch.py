@@ -29,7 +29,7 @@ class Branch:
     ) -> None:
         self.model = model
         self.prompt = {name: _on_model(value, model) for name, value in prompt.items()}
-        self.cache = DynamicCache(config=model.config) if cache is None else cache
+        self.cache: Any = DynamicCache(config=model.config) if cache is None else cache
         self.cache_keyword = (
             "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         )

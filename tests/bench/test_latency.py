@@ -129,10 +129,11 @@ def test_entrants_sample_alike(tiny):
 @pytest.mark.parametrize(
     ("method", "kind"), [(cf.Plain(), "generate"), (cf.Plain(), "loop"), (cf.VCD(), "loop")]
 )
-def test_entrants_search_the_same_beams(tiny, method, kind):
-    ours, theirs = (answer(tiny, Entrant(k, k, Decoding(num_beams=3)), method) for k in ("engine", kind))
-    assert ours.token_ids == theirs.token_ids != answer(tiny, ENGINE, method).token_ids
-    assert len(ours.steps) == len(theirs.steps) == TINY.new_tokens - 1
+def test_entrants_search_the_same_beams(method, kind):
+    work = workload.load(replace(TINY, new_tokens=12))
+    ours, theirs = (answer(work, Entrant(k, k, Decoding(num_beams=3)), method) for k in ("engine", kind))
+    assert ours.token_ids == theirs.token_ids != answer(work, ENGINE, method).token_ids
+    assert len(ours.steps) == len(theirs.steps) == 11
 
 
 def test_beams_are_compared_with_generate_and_with_greedy_decoding(tmp_path):
@@ -178,10 +179,11 @@ def test_only_a_warm_run_finds_its_image_cached(tiny, monkeypatch, warm, passes)
     assert [output.replies[0].stats.vision_passes for output in seen] == passes
 
 
-@pytest.mark.parametrize(("max_batch", "width"), [(4, 4), (1, 1)])
+@pytest.mark.parametrize(("max_batch", "width"), [(2, 2), (1, 1)])
 def test_a_batch_is_credited_only_with_the_requests_that_ran_together(tiny, max_batch, width):
+    """Two images fit one pass on any device, so their requests can start together."""
     engine = cf.Engine(tiny.model, max_batch=max_batch)
-    sample = entrants.engine_run(tiny, engine, replace(ENGINE, requests=4), cf.TPCD())()
+    sample = entrants.engine_run(tiny, engine, replace(ENGINE, requests=2), cf.TPCD(beta=0))()
     assert sample.width == width
 
 
