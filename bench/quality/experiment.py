@@ -73,9 +73,10 @@ class Experiment(Generic[AnyCase]):
                 self.stage(GREEDY, [Arm("plain / greedy", Plain(), "control")], 0.0)
             run = Run.read(settings.output, self.benchmark)
             matched = [*matched_triggers([*held.values()], run)]
-            if stale := [arm.label for arm in matched if held.get(arm.label, arm) != arm]:
+            stale = [arm.label for arm in matched if _unmatched(held.get(arm.label, arm)) != _unmatched(arm)]
+            if stale:
                 raise InputError(
-                    f"{stale[0]!r} in {settings.output} was matched to answers that have since been replaced; "
+                    f"{stale[0]!r} in {settings.output} was matched to a method that has been replaced; "
                     f"delete the file that holds it ({MATCHED}, or a later one)"
                 )
             self._extend(MATCHED, matched, held)
@@ -175,6 +176,11 @@ class Experiment(Generic[AnyCase]):
     @cached_property
     def _engine(self) -> Engine:
         return self.load() if self.load else self.settings.load(max_batch=self.settings.max_batch)
+
+
+def _unmatched(arm: Arm) -> dict[str, Any]:
+    """A matched trigger's parameters without the two that were measured, which may round differently."""
+    return {**arm.saved.method, "margin": None, "random_rate": None}
 
 
 def _with_seconds(answers: Generator[Answer, None, None]) -> Generator[Answer, None, None]:

@@ -201,7 +201,7 @@ def test_methods_and_captions_join_a_folder(loads, monkeypatch):
     Path("out/added-2.jsonl").unlink()
     shutil.copytree("out", "other")
     Path("other/added-1.jsonl").unlink()
-    with pytest.raises(InputError, match="have since been replaced"):
+    with pytest.raises(InputError, match="has been replaced"):
         bench(f"{command} --method htdc --set htdc.trigger_center=-9", "other")
     monkeypatch.setattr(flags, "load_engine", lambda *_, **__: Engine(*load("idefics3")))
     with pytest.raises(InputError, match="was made with weights"):
