@@ -21,9 +21,9 @@ from .program import Packed
 from .vision import encoder_for
 from .worker import Budget, Capabilities, Stage, Usage, max_rows
 
-# Running answers pause for at most two or three tiles of a photograph, which has 13 to 17. Otherwise the
-# number of tokens only bounds the activations, and a GPU needs many tiles at once to be busy.
-CPU_BUDGETS = Budget(tokens=2048, tiles=2), Budget(tokens=256, tiles=2)
+# Running answers pause for two or three tiles of a photograph, which has 13 to 17. With none waiting, the
+# budget only bounds the activations: a GPU, and oneDNN on some CPUs, need several tiles at once to be busy.
+CPU_BUDGETS = Budget(tokens=2048, tiles=17), Budget(tokens=256, tiles=2)
 GPU_BUDGETS = Budget(tokens=2048, tiles=64), Budget(tokens=2048, tiles=3)
 
 
@@ -100,14 +100,9 @@ class FusedWorker:
         inputs = prompt.images.inputs
         total = self._encoder.count(inputs)
         end = min(total, features.encoded + tiles)
-        # On a CPU a lone tile stays in the cache, and rounds alike however the tiles fall into passes.
-        size = 1 if self._view.device.type == "cpu" else tiles
-        while features.encoded < end:
-            some = slice(features.encoded, min(features.encoded + size, end))
-            features.tiles, features.encoded = (
-                [*features.tiles, self._encoder.encode(inputs, some)],
-                some.stop,
-            )
+        if features.encoded < end:
+            encoded = self._encoder.encode(inputs, slice(features.encoded, end))
+            features.tiles, features.encoded = [*features.tiles, encoded], end
         if end == total:
             value = self._encoder.join(inputs, features.tiles).to(self._decoder.embedding)
             if not value.isfinite().all():  # before they can reach a prefix that another request shares
