@@ -27,7 +27,8 @@ ENDS = list(range(20, 420, 6))  # so many that beams end at different steps
 )
 def test_plain_beams_are_those_of_transformers(family, options, penalty):
     model, processor = zoo.load(family)
-    prompt, processors = tokenized(processor, MESSAGES), [RepetitionPenaltyLogitsProcessor(penalty)]
+    prompt = tokenized(processor, MESSAGES)
+    processors = [RepetitionPenaltyLogitsProcessor(penalty)] if penalty != 1 else []
     ours = baseline.beam_search(
         model, {"main": prompt}, Plain(), 14, 3, eos_token_ids=ENDS, processors=processors, **options
     )
