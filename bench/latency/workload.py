@@ -19,6 +19,7 @@ from contrafuse.engine import Engine
 from contrafuse.errors import InputError
 from contrafuse.loading import device_named
 from contrafuse.methods import Plain
+from contrafuse.methods.checkpoint import checkpoint_id
 from contrafuse.methods.plan import AS_GIVEN, Context, Method, Variant
 from contrafuse.methods.registry import AnyMethod
 from contrafuse.ops.select import cpu_has_bfloat16
@@ -61,7 +62,8 @@ class Workload(ABC):
         """The branches that `generate` cannot build by itself."""
 
     def variants(self, method: AnyMethod) -> Iterator[Variant]:
-        context = Context(self.model.config.get_text_config().num_hidden_layers)
+        depth = self.model.config.get_text_config().num_hidden_layers
+        context = Context(depth, checkpoint=lambda: checkpoint_id(self.model))
         for stream in [method] if isinstance(method, Method) else method.streams().values():
             yield from stream.plan(context).variants
 
