@@ -72,10 +72,12 @@ class Actors:
         on_gpus = self.loading.get("device") != "cpu" and any(node.get("GPU") for node in nodes)
         kind = "GPU" if on_gpus else "CPU"
         nodes = [node for node in nodes if node.get(kind) and node.get("CPU")]
-        room = int(sum(node[kind] for node in nodes))
-        count = self.count or (room if on_gpus else len(nodes))
-        if not 0 < count <= room:  # Ray would wait for ever
-            raise InputError(f"{count or 1} actors need a {kind} each, but Ray has {room}; lower --actors")
+        available = int(sum(node[kind] for node in nodes))
+        count = self.count or (available if on_gpus else len(nodes))
+        if not 0 < count <= available:  # Ray would wait for ever
+            raise InputError(
+                f"{count or 1} actors need a {kind} each, but Ray has {available}; lower --actors"
+            )
         each = -(-count // len(nodes))
         cores = min(node["CPU"] // (node["GPU"] if on_gpus else each) for node in nodes)
         return count, max(1, int(cores)), int(on_gpus)

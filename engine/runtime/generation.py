@@ -87,8 +87,8 @@ class Generation(Job):
         running = self.running()
         self.scheduled = [request for request in running if request.awaits_probes] or running
         for request in self.scheduled:
-            request.reading = request.due(worker.packs_branches)
-        return [branch for request in self.scheduled for branch in request.reading]
+            request.scheduled = request.due(worker.packs_branches)
+        return [branch for request in self.scheduled for branch in request.scheduled]
 
     def pick(self, logits: Tensor, contrasted: Tensor | None, unmasked: Tensor | None) -> Tensor | None:
         """Returns each row's token and plain token, as [rows, 2] on the device."""

@@ -62,7 +62,7 @@ class Request:
         )
         self.finish_reason: FinishReason | None = None
 
-        self.reading: list[Branch] = []
+        self.scheduled: list[Branch] = []
         """The branches that the current pass reads."""
         self.awaits_probes = False
         self.scores = StepScores({})
@@ -105,16 +105,16 @@ class Request:
     @property
     def may_probe(self) -> bool:
         """Whether the current pass leaves out contrast branches that the step could turn out to need."""
-        return bool(self.weights) and self.reading == [self.main]
+        return bool(self.weights) and self.scheduled == [self.main]
 
     def rule(self, greedy: bool) -> Row:
         """Returns the rule for the current pass. With probes, the main logits take the first probe's row."""
-        plan, main = self.plan, self.reading[0].row
+        plan, main = self.plan, self.scheduled[0].row
         if not self.rule_applies:
             return Row(main)
         scale = self.decision.weight if self.awaits_probes and self.decision else 1.0
         contrasts = tuple(
-            (b.row, scale * self.weights[b]) for b in self.reading if b is not self.main and not plan.score
+            (b.row, scale * self.weights[b]) for b in self.scheduled if b is not self.main and not plan.score
         )
         hysteresis, trigger = (
             plan.hysteresis if greedy else None,

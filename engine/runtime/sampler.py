@@ -104,9 +104,9 @@ def _decide(places: dict[Request, int], stage: StepStage) -> None:
 
 def _gather(request: Request, stateful: bool, place: int, stage: StepStage, output: Output) -> None:
     """Adds this pass's rows to what the request has for the step."""
-    logits = request.scores.logits | {branch: output.logits[branch.row] for branch in request.reading}
+    logits = request.scores.logits | {branch: output.logits[branch.row] for branch in request.scheduled}
     request.scores, rule = StepScores(logits, states=request.scores.states), stage.rules.rows[place]
-    if request.plan.layers and request.main in request.reading:
+    if request.plan.layers and request.main in request.scheduled:
         assert output.states is not None
         request.scores.states = output.states[
             [*map(output.layers.index, request.plan.layers)], request.main.row

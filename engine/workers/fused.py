@@ -128,8 +128,8 @@ class FusedWorker:
             row.copy_(torch.tensor(span.slots[start:], dtype=torch.int32), non_blocking=True)
             if span.edit:
                 images = set(span.image_positions)
-                marks = torch.tensor([at in images for at in range(start, end)], dtype=torch.int32)
-                self._storage.images[branch.id, start:end].copy_(marks, non_blocking=True)
+                is_image = torch.tensor([at in images for at in range(start, end)], dtype=torch.int32)
+                self._storage.images[branch.id, start:end].copy_(is_image, non_blocking=True)
             self._mapped[branch.id] = end
             start = max(start, branch.cached)
             slots += span.slots[start:]
