@@ -8,11 +8,15 @@ from .errors import InputError
 
 
 class KeyCheckingDecoder(json.JSONDecoder):
-    """Decodes one JSON value. If an object in it gives a key two values, `fault` then names the key."""
+    """If an object in the value that was last decoded gives a key two values, `fault` then names the key."""
 
     def __init__(self) -> None:
         super().__init__(object_pairs_hook=self._object)
         self.fault: str | None = None
+
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
+        self.fault = None
+        return super().raw_decode(s, idx)
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields = dict(pairs)

@@ -106,9 +106,9 @@ def _invalid(error: Exception) -> str:
 
 
 def _json_lines(file: TextIO) -> Iterator[Row]:
+    decoder = KeyCheckingDecoder()
     for line, text in _lines(file):
         if text := text.lstrip("\ufeff").strip():  # `cat` leaves each file's byte-order mark in place
-            decoder = KeyCheckingDecoder()
             try:
                 yield _row(line, decoder.decode(text), decoder.fault)
             except (ValueError, RecursionError) as error:
@@ -120,6 +120,7 @@ class _JsonStream:
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at, self._line = file, "", 0, 1
+        self._decoder = KeyCheckingDecoder()
 
     def rows(self) -> Iterator[Row]:
         if not self._take("["):
@@ -136,9 +137,8 @@ class _JsonStream:
     def _value(self) -> Row:
         self._peek()
         while True:
-            decoder = KeyCheckingDecoder()
             try:
-                value, end = decoder.raw_decode(self._text, self._at)
+                value, end = self._decoder.raw_decode(self._text, self._at)
             except (ValueError, RecursionError) as error:
                 # No JSON token spans lines, so more text cannot mend a fault on a complete line.
                 at = getattr(error, "pos", self._at)
@@ -147,7 +147,7 @@ class _JsonStream:
                     raise InputError(f"line {line}: {_invalid(error)}") from None
             else:
                 if end < len(self._text) or not self._read():  # a number may go on
-                    row = _row(self._line, value, decoder.fault)
+                    row = _row(self._line, value, self._decoder.fault)
                     self._advance(end)
                     return row
 

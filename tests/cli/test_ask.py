@@ -121,7 +121,7 @@ def test_trace_is_plotted_whatever_the_tokens_spell(command, monkeypatch):
         (["gone.jpg", "What?"], "'gone.jpg': No such file"),
         (["gone.jpg"] * 257 + ["What?"], "257 images; the limit is 256"),
         (["broken.jpg", "What?"], "'broken.jpg' is not in an image format"),
-        (["photo é.png", "What?", "--method", "dola"], "unknown method 'dola'"),
+        (["photo é.png", "What?", "--method", "opera"], "unknown method 'opera'"),
         (["photo é.png", "What?", "--set", "alpha=1"], "htdc has no parameter 'alpha'"),
         (["photo é.png", "What?", "--set", "momentum=2"], "momentum must be"),
         (["photo é.png", "What?", "--colour"], "No such option"),

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import zoo
@@ -38,7 +39,7 @@ def shown(part):
     ],
 )
 def test_other_spellings_give_the_same_task_and_seed(task, tmp_path, fields):
-    assert task(fields) == task(CLEAN)
+    assert task(fields) == replace(task(CLEAN), fields=fields)
     assert task(fields).messages == zoo.conversation("Why?", tmp_path / "a.png")
 
 

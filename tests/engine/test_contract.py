@@ -177,7 +177,7 @@ def test_processors_and_warpers_follow_the_contrast(engine, device, method, samp
 
 
 def test_the_first_token_is_contrasted(engine, one, plain):
-    method = cf.TPCD(alpha=8.0)
+    method = cf.TPCD(alpha=32.0, beta=0)
     reply = engine.chat(ONE, method, max_new_tokens=1)
     assert reply.token_ids == expected(engine, ONE, method, 1).token_ids and changed(reply)
 
