@@ -101,7 +101,7 @@ def test_tokens_do_not_depend_on_company_order_cache_or_pool(engine_for, family,
 
     def answers(engine, order):
         done = dict(
-            engine.stream([tasks[at] for at in order], max_new_tokens=8, eos_token_id=list(range(40)))
+            engine.stream([tasks[at] for at in order], max_new_tokens=8, eos_token_id=list(range(80)))
         )
         assert_nothing_held(engine)
         return {at: done[place].token_ids for place, at in enumerate(order)}
