@@ -54,7 +54,7 @@ def beam_search(
     Each beam has its own trigger, and no hysteresis applies.
     """
     ends, previous = end_tokens(model, eos_token_ids), now(model)
-    scorer = _Scorer(model, Prompts(inputs, method), processors, caller_ids)
+    scorer = _Scorer(model, Prompts(inputs, method), processors, caller_ids, ends)
     search, running = scorer.search, [Beam((), 0.0)]
     for length in range(1, max_new_tokens + 1):
         log_probs = scorer.log_probs([beam.token_ids for beam in running])
@@ -96,12 +96,17 @@ class _Scorer:
     """A contrast branch runs on the steps on which any beam needs it, and catches up in one pass."""
 
     def __init__(
-        self, model: Any, prompts: Prompts, processors: LogitsProcessors, caller_ids: Tensor | None
+        self,
+        model: Any,
+        prompts: Prompts,
+        processors: LogitsProcessors,
+        caller_ids: Tensor | None,
+        ends: Collection[int],
     ) -> None:
         if getattr(prompts.rule, "trigger", None) == "random":
             raise ValueError("the baseline's beam search has no random trigger; use another trigger")
         self.model, self.prompts, self.search = model, prompts, Search()
-        self.picker = Picker(prompts.rule, processors)
+        self.picker = Picker(prompts.rule, processors, ends=ends)
         self.trigger = Trigger(model, prompts.rule, prompts.contrast_names, seed=None)
         self.branches: dict[str, Branch] = {}
         given = prompts[prompts.main_name]["input_ids"] if caller_ids is None else caller_ids

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -118,6 +119,7 @@ def run(
     seed: int | None = None,
 ) -> Trace:
     eos_token_ids = end_tokens(model, eos_token_ids)
+    picker = replace(picker, ends=eos_token_ids)
     began = previous = now(model)
     main_name, trace = branches.prompts.main_name, Trace()
     trigger = Trigger(model, picker.method, branches.prompts.contrast_names, seed, schedule=schedule)

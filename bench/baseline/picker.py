@@ -1,7 +1,7 @@
 """From the branches' logits to a token: contrast, mask, processors, warpers, pick."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -22,6 +22,7 @@ class Picker:
     processors: LogitsProcessors = ()
     warpers: LogitsProcessors = ()
     generator: torch.Generator | None = None
+    ends: Collection[int] = ()
 
     def pick(
         self, logits: dict[str, Tensor], verdict: Verdict, history: Tensor, distances: list[float] | None
@@ -66,6 +67,9 @@ class Picker:
         plausible = self._plausible(main, distances)
         if plausible is not None and plausible.sum() == 1:
             scores = main  # a token without a rival keeps its own logit
+        elif verdict.end_bias:
+            ending = torch.isin(torch.arange(len(main)), torch.tensor([*self.ends], dtype=torch.long))
+            scores = main + verdict.end_bias * ending.to(main.device)
         elif verdict.early_logits is None:
             scores = formulas.contrast(main, [(a, logits[b]) for b, a in verdict.coefficients.items()])
         elif self.method.name == "dola":

@@ -29,7 +29,7 @@ _CONTRAST_BRANCH = {
     "negative": "negative",
 }
 _MAIN_BRANCH = {"safe": "safe", "tpcd": "safe", "pressure": "pressure"}
-_MAIN_BRANCH |= dict.fromkeys(("plain", "htdc", "devils", "dola", "deco"), "main")
+_MAIN_BRANCH |= dict.fromkeys(("plain", "htdc", "devils", "dola", "deco", "brief"), "main")
 _IMAGE_BRANCHES = {"noised", "no_image", "blank", "blurred"}
 
 

@@ -25,6 +25,8 @@ class Verdict:
     hesitation: float | None = None
     early_logits: Callable[[], Tensor] | None = None
     """For a layer method: computes its blocks' logits, which a step without a rival can do without."""
+    end_bias: float = 0.0
+    """What is added to the logits of the tokens that end an answer."""
 
 
 class Trigger:
@@ -72,6 +74,8 @@ class Trigger:
             return self._judge_htdc(logits, hidden, row, distances)
         if self.lens:
             return Verdict(True, 1.0, {}, early_logits=partial(self.lens.logits, hidden, row))
+        if method.name == "brief" and not self.candidate_tokens:
+            return Verdict(True, 1.0, {}, end_bias=method.bias * (generated >= method.after))
         if method.name == "m3id":
             confidence = float(logits.softmax(-1).max())
             if distances is not None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 METHOD_NAMES = (
     "plain, tpcd, tpcd-gated, htdc, vcd, icd, safe, pressure, pai, m3id, blank, blur, devils, dola, deco, "
-    "negative, combined, tuned, a method file (.json) or module:Name"
+    "negative, brief, combined, tuned, a method file (.json) or module:Name"
 )
 
 Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]

@@ -1,5 +1,6 @@
 """What each method is: branches, weights, a mask and a trigger. No loops and no devices."""
 
+from .brief import Brief
 from .combined import Combined
 from .deco import DeCo
 from .degraded import Blank, Blur
@@ -23,6 +24,7 @@ __all__ = [
     "VCD",
     "Blank",
     "Blur",
+    "Brief",
     "Combined",
     "DeCo",
     "Devils",

@@ -148,6 +148,8 @@ class Context:
     """The dataset row's own fields, or those of the task."""
     checkpoint: Callable[[], str | None] = field(default=lambda: None, compare=False)
     """Returns what identifies the model's weights, whatever their name and dtype."""
+    eos: frozenset[int] = frozenset()
+    """The tokens that end the answer."""
 
 
 @dataclass(frozen=True)

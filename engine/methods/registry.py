@@ -20,6 +20,7 @@ from . import (
     VCD,
     Blank,
     Blur,
+    Brief,
     Combined,
     DeCo,
     Devils,
@@ -53,8 +54,13 @@ _KINDS: tuple[type[AnyMethod], ...] = (
     M3ID,
     Blank,
     Blur,
+    Devils,
+    DoLa,
+    DeCo,
+    Negative,
+    Brief,
+    Combined,
 )
-_KINDS += (Devils, DoLa, DeCo, Negative, Combined)
 METHODS: dict[str, type[AnyMethod]] = {kind.name: kind for kind in _KINDS}
 
 

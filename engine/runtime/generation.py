@@ -58,7 +58,8 @@ class Generation(Job):
         self.requests = []
         for source, method, seed, usage, fields in questions:
             assert isinstance(method, Method)
-            plan = source.fit(method.plan(Context(limits.depth, (), fields, limits.checkpoint)))
+            context = Context(limits.depth, (), fields, limits.checkpoint, self.params.eos)
+            plan = source.fit(method.plan(context))
             plan.check_layers(limits.depth)
             prompts = [source.prompt(variant) for variant in plan.variants]
             max_new = min(self.params.max_new_tokens, *map(limits.check, prompts))

@@ -162,6 +162,20 @@ def test_layer_methods_under_processors(engine_for, name):
     assert_exact(engine, reply, ONE, method, processors=processors, eos_token_ids=ends)
 
 
+@both_runners
+@pytest.mark.parametrize("edit", [cf.Plain(), cf.Devils()], ids=["alone", "edited"])
+def test_brief_ends_an_answer_sooner_but_not_a_short_one(engine_for, family, runner, edit):
+    engine = engine_for(family, runner=runner)
+    whole = chat(engine, ONE, edit).token_ids
+    ends = [token for token in ENDS if token not in whole]
+    for bias, lengths in [(0.0, [TOKENS]), (2.0, range(4, TOKENS + 1)), (100.0, [4])]:
+        method = cf.Combined(edit, cf.Brief(bias, after=3))
+        reply = chat(engine, ONE, method, eos_token_id=ends)
+        assert_exact(engine, reply, ONE, method, eos_token_ids=ends)
+        assert len(reply.token_ids) in lengths and reply.token_ids[:-1] == whole[: len(reply.token_ids) - 1]
+    assert engine.choose(ONE, ["yes", "no"], method).scores == engine.choose(ONE, ["yes", "no"], edit).scores
+
+
 def assert_same_beams(engine, method, engine_options, baseline_options, **shared):
     inputs = tokenized(engine.processor, ONE).to(engine.model.device)
     shared |= {"method": method, "max_new_tokens": TOKENS, "num_beams": 3}

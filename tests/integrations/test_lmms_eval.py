@@ -147,8 +147,8 @@ def test_samples_follow_the_document_and_repeats_differ(generate):
 
 
 def test_what_cannot_be_done_is_said(generate):
-    with pytest.raises(InputError, match="num_beams=5"):
-        generate([0], num_beams=5)
+    with pytest.raises(InputError, match="num_beams=5 cannot be combined with do_sample"):
+        generate([0], num_beams=5, temperature=1.0)
     with pytest.raises(InputError, match="'video' is not supported"):
         generate([2])
     with pytest.warns(UserWarning, match="ignores the generation_kwargs image_aspect_ratio"):

@@ -16,7 +16,7 @@ FIRST_IMAGES = 16
 _PILOTS = 4
 _FINALISTS = 2
 # The first images may take this share of the search's time, and the reporting half this share of all of it.
-_FIRST_SHARE, _REPORT_SHARE = 1 / 3, 0.4
+_FIRST_SHARE, _REPORT_SHARE = 1 / 3, 0.5
 # This stands for plain decoding with the image's encoding and its prefill, which all candidates share.
 _SHARED_COST = 1.5
 

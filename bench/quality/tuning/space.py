@@ -11,8 +11,9 @@ _LAYERS = {"early": (5, 14), "earliest": (2, 12)}
 
 # Each row is a method and its axes, written as for --sweep. Among equal costs, earlier rows are tried first.
 _SPACE = [
+    "devils alpha=0.8,0.6,1.0 layers={early}",
     "devils alpha=0.5,0.6,0.4,0.7",
-    "devils alpha=0.6,0.8,1.0 layers={early}",
+    "combined edit.alpha=0.8,0.6 edit.layers={early} contrast=brief",
     "pai alpha=0 beta=0 boost=0.3,0.4,0.5",
     "devils alpha=0.5,0.8 layers={earliest}",
     "pai boost=0.2,0.4",
