@@ -31,6 +31,15 @@ def broken_limit(comparison: Comparison) -> str | None:
     return "loops" if comparison.loops.value > SLACK else None
 
 
+def expected_gain(comparison: Comparison) -> float:
+    """The mean fall in CHAIR_s over the resamples, where one that breaks a limit counts as no gain.
+
+    The strongest setting that keeps the limits on these images often breaks them on the next.
+    """
+    within = (comparison.recall.values >= -SLACK) & (comparison.loops.values <= SLACK)
+    return -float((comparison.chair.values * within).mean())
+
+
 @dataclass
 class Search:
     """Every decision follows from the captions and their times, so a run that resumes repeats them all."""
@@ -68,7 +77,7 @@ class Search:
             own = self.comparisons[label]
             self.fates[label] = broken_limit(own) or ("outranked" if own.chair.value < 0 else "no gain")
         ahead = [label for label in live if self.fates[label] == "outranked"]
-        if winner := min(ahead, key=lambda label: self.comparisons[label].chair.value, default=None):
+        if winner := max(ahead, key=lambda label: expected_gain(self.comparisons[label]), default=None):
             self.fates[winner] = "winner"
         return winner
 

@@ -59,6 +59,19 @@ def test_a_little_looping_is_beyond_the_limit_too():
     assert searched({"loop": (LOOPING, 0.07), "same": (PLAIN, 1)}, 1e6)[0] is None
 
 
+def test_a_safe_gain_beats_a_larger_one_at_the_edge_of_a_limit():
+    def caption(labels, part):
+        def of(label, image):
+            texts = {"safe": HONEST if image % 5 else PLAIN, "edge": HONEST if image % 17 else TERSE}
+            return Caption.of(str(image), frozenset({"cat", "dog"}), texts.get(label, PLAIN), VOCABULARY)
+
+        return {label: [of(label, image) for image in range(204)[part]] for label in labels}, 1
+
+    search = Search({"edge": 1.0, "safe": 1.0}, 204, 204, 1e6, caption)
+    assert search.run() == "safe" and search.fates["edge"] == "outranked"
+    assert search.comparisons["edge"].chair.value < search.comparisons["safe"].chair.value
+
+
 @pytest.mark.parametrize("seconds", [1500, 2500, 5000])
 def test_the_best_of_many_wins_within_the_budget(seconds):
     candidates = {f"weak {at}": (HONEST, 0.15) for at in range(19)}
