@@ -6,15 +6,13 @@ from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
 
-# Small values cost more in Python objects than their tensors say.
-_MOST_ENTRIES = 512
-
 
 class LRU(Generic[Value]):
     """Holds values whose sizes sum to at most `budget`; the least recently used go first."""
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+    def __init__(self, budget: int, entries: int = 512) -> None:
+        """`entries` bounds their number, since small values cost more in Python objects than in tensors."""
+        self._budget, self._most_entries = budget, entries
         self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
         self._size = 0
 
@@ -27,7 +25,7 @@ class LRU(Generic[Value]):
     def put(self, key: Hashable, value: Value, size: int = 1) -> Value:
         self._size += size - self._entries.pop(key, (value, 0))[1]
         self._entries[key] = (value, size)
-        while self._entries and (self._size > self._budget or len(self._entries) > _MOST_ENTRIES):
+        while self._entries and (self._size > self._budget or len(self._entries) > self._most_entries):
             self._size -= self._entries.popitem(last=False)[1][1]
         return value
 

@@ -7,10 +7,11 @@ T counts packed tokens. The residual stream and the logits are float32; weights,
 activations between ops have the model's dtype. Every tensor is contiguous.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from ..rules import Lens, Rules
@@ -99,6 +100,25 @@ Checksum = Callable[[Sequence[Region]], Tensor]
 chosen by the device and not by the backend."""
 
 
+TowerLinear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class TowerOps:
+    """What a backend offers a vision tower in place of torch's own ops. These are called, and not bound."""
+
+    dtypes: tuple[torch.dtype, ...]
+    """Those that `attend` and `activate` take."""
+    linears: Mapping[torch.dtype, TowerLinear]
+    """`F.linear`, for the dtypes in which it is faster than torch's."""
+    attend: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    """softmax(scale · q · kᵀ) · v, from [batch, heads, tokens, ·] to [batch, tokens, heads, ·]."""
+    activate: Callable[[Tensor, float, float], Tensor]
+    """x · sigmoid(a · x + b · x³)"""
+    tiles_together: int | None
+    """The most tiles that one call of the tower should take."""
+
+
 @dataclass(frozen=True)
 class Backend:
     """One implementation of every op. Outputs come last."""
@@ -125,6 +145,7 @@ class Backend:
     invariant: "Backend | None" = None
     """The same ops in a form that gives a token the same bits however its branch is cut into passes, whatever
     shares the pass, and on any number of threads. It is slower on few tokens, so it is meant for prefills."""
+    tower: TowerOps | None = None
 
 
 STATIC_TOKENS = 128

@@ -16,7 +16,7 @@ from .. import _cpu
 from ..rules import Lens, Rules
 from ..rules.checks import check_step
 from . import checks
-from .contract import Attention, Backend, Edits, Launch, Linear, Norm, Packing, Region
+from .contract import Attention, Backend, Edits, Launch, Linear, Norm, Packing, Region, TowerLinear, TowerOps
 from .torch_checksum import keys_on
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -31,7 +31,8 @@ def instruction_sets() -> list[str]:
 def backend(instruction_set: str | None = None) -> Backend:
     """The ops on one instruction set: by default the best."""
     chosen = _choose(instruction_set)
-    return replace(_backend(_Form(chosen)), invariant=_backend(_Form(chosen, invariant=True)))
+    invariant = _backend(_Form(chosen, invariant=True))
+    return replace(_backend(_Form(chosen)), invariant=invariant, tower=_tower_ops(chosen))
 
 
 def full_attention(
@@ -108,6 +109,28 @@ def _backend(form: _Form) -> Backend:
         norm_gate=partial(_norm_gate, form),
         step=partial(_step, form.isa),
     )
+
+
+def _tower_ops(isa: str) -> TowerOps:
+    linears: dict[torch.dtype, TowerLinear] = {}
+    if isa != "portable" and torch.backends.mkldnn.is_available():
+        linears[torch.float32] = _onednn_linear
+    # Without instructions for bfloat16, torch's is several times slower. With them, it is a little ahead.
+    if isa not in ("portable", "avx512bf16"):
+        linears[torch.bfloat16] = partial(linear, instruction_set=isa)
+    return TowerOps(
+        DTYPES,
+        linears,
+        attend=partial(full_attention, instruction_set=isa),
+        activate=partial(activate, instruction_set=isa),
+        # One tile's activations stay in cache. Only AMX gains more from a longer product.
+        tiles_together=None if torch.cpu.get_capabilities().get("amx_bf16") else 1,
+    )
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In float32 torch would call MKL, which is a tenth slower on AMD processors."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 def _norm_project(form: _Form, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:

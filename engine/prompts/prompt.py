@@ -1,7 +1,6 @@
 """Defines one branch's input to the model."""
 
 import copy
-import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,10 +8,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
 from ..errors import InputError
 from ..methods.noise import Noise
+from .tiles import PER_TILE, digest, tile_keys
 
 
 class Images:
@@ -31,6 +30,8 @@ class Images:
         """`tokens` is the prompt's number of image tokens. A source that is an `Images` gives its own."""
         self._source, self._transform = source, transform
         self._tokens: int = source._tokens if isinstance(source, Images) else tokens
+        self._clean = source if isinstance(source, Images) and type(transform) is Noise else None
+        """The images of which these are a noised copy."""
         self.untransformed: Mapping[str, Any] = source.untransformed if isinstance(source, Images) else source
 
     @cached_property
@@ -53,18 +54,19 @@ class Images:
         Token ids cannot tell a clean image from a noised one. The count keeps a prompt with too few image
         tokens from finding them in a cached prefix, where nothing would compare them with the pixels.
         """
-        if isinstance(self._source, Images) and type(self._transform) is Noise:
+        if self._clean:
             # The key is known without drawing the noise, which a cached prefix then never needs.
-            return hashlib.sha256(self._source.key + repr(self._transform).encode()).digest()
-        leaves, structure = tree_flatten(dict(sorted(self.inputs.items())))
-        digest = hashlib.sha256(f"{self._tokens}{structure}".encode())
-        for leaf in leaves:
-            if isinstance(leaf, Tensor):
-                digest.update(f"{leaf.shape}{leaf.dtype}".encode())
-                digest.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-            else:
-                digest.update(f"{leaf!r},".encode())
-        return digest.digest()
+            return digest((self._clean.key, repr(self._transform)))
+        rest = {name: value for name, value in sorted(self.inputs.items()) if name not in PER_TILE}
+        shapes = [getattr(self.inputs.get(name), "shape", None) for name in PER_TILE]
+        return digest((self._tokens, self.tile_keys, repr(shapes), rest))
+
+    @cached_property
+    def tile_keys(self) -> list[bytes]:
+        """Two are equal only for tiles that get equal features, whichever images they are among."""
+        if self._clean:  # A tile's noise depends on its place among the others.
+            return [digest((self.key, at)) for at in range(len(self._clean.tile_keys))]
+        return tile_keys(self.inputs)
 
 
 @dataclass(frozen=True, eq=False)

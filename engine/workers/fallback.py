@@ -58,7 +58,7 @@ class TransformersWorker:
         self._taps = LayerTaps(view)
         self._editor = AttentionEditor(view)
         self._branches: dict[int, _BranchState] = {}
-        self._unencoded: WeakKeyDictionary[Features, tuple[Prompt, Usage]] = WeakKeyDictionary()
+        self._unencoded: WeakKeyDictionary[Features, tuple[bytes, Usage]] = WeakKeyDictionary()
         self._running: Features | None = None
         if hasattr(view.inner, "get_image_features"):
             view.inner.get_image_features = partial(self._encode_once, view.inner.get_image_features)
@@ -82,8 +82,11 @@ class TransformersWorker:
 
     def encode(self, features: Features, prompt: Prompt, tiles: int, usage: Usage) -> int:
         """Leaves the tower to the model's own forward, and notes whom to book it to."""
+        assert prompt.images
         if features.value is None:
-            self._unencoded.setdefault(features, (prompt, usage))
+            features.value = self._images.get(prompt.images.key)
+        if features.value is None:
+            self._unencoded.setdefault(features, (prompt.images.key, usage))
         features.pending = False
         return 0
 
@@ -181,8 +184,11 @@ class TransformersWorker:
         assert features
         if features.value is None:
             kwargs.pop("output_hidden_states", None)  # that was said of the decoder, not of the tower
-            with self._images.filling(features, *self._unencoded[features]):
+            key, usage = self._unencoded[features]
+            with self._images.timed(usage):
                 features.value = encode(*args, **kwargs)
+            usage.vision_passes += 1
+            self._images.put(key, features.value)
             del self._unencoded[features]
         return features.value
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,38 +15,43 @@ from ..prompts.prompt import Prompt
 from .forward_batch import Features
 from .worker import Usage
 
+_MOST_TILES = 8192
+
 
 class FeatureCache:
-    """Holds the latest features within a budget, and finds any others that a branch still holds."""
+    """Holds the tower's latest outputs within a budget, and finds the features that a branch still holds."""
 
     def __init__(self, cache_bytes: int, device: torch.device) -> None:
         self._device = device
-        self._recent: LRU[Features] = LRU(cache_bytes)
+        self._recent: LRU[Any] = LRU(cache_bytes, _MOST_TILES)
         self._in_use: WeakValueDictionary[tuple[bytes, bool], Features] = WeakValueDictionary()
 
     def find(self, prompt: Prompt) -> Features:
-        """Returns the features of the prompt's images, which are empty if nobody has encoded them."""
-        key = self._key(prompt)
-        return self._recent.get(key) or self._in_use.setdefault(key, Features())
+        """Returns the features of the prompt's images, which are empty if no branch holds them."""
+        assert prompt.images
+        return self._in_use.setdefault(self._key(prompt.images.key), Features())
+
+    def get(self, pixels: bytes) -> Any:
+        """Returns the tower's output for the tile or the images with this key, or None."""
+        return self._recent.get(self._key(pixels))
+
+    def put(self, pixels: bytes, output: Any) -> None:
+        size = sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+        self._recent.put(self._key(pixels), output, size)
 
     @contextmanager
-    def filling(self, features: Features, prompt: Prompt, usage: Usage) -> Iterator[None]:
-        """Books a run of the tower, and keeps the features if that run has completed them."""
+    def timed(self, usage: Usage) -> Iterator[None]:
+        """Books the time of a run of the tower."""
         began = time.perf_counter()
         yield
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         usage.vision_seconds += time.perf_counter() - began
-        if features.value is not None:
-            usage.vision_passes += 1
-            size = sum(leaf.nbytes for leaf in tree_leaves(features.value) if isinstance(leaf, Tensor))
-            self._recent.put(self._key(prompt), features, size)
 
     def clear(self) -> None:
         self._recent.clear()
         self._in_use.clear()
 
-    def _key(self, prompt: Prompt) -> tuple[bytes, bool]:
+    def _key(self, pixels: bytes) -> tuple[bytes, bool]:
         """The model's own forward follows a caller's autocast, under which the tower gives other features."""
-        assert prompt.images
-        return prompt.images.key, torch.is_autocast_enabled(self._device.type)
+        return pixels, torch.is_autocast_enabled(self._device.type)

@@ -14,10 +14,8 @@ class Features:
     """The vision tower's output for all the images of one prompt. Only a worker reads or fills it."""
 
     value: Any = None
-    tiles: list[Tensor] = field(default_factory=list)
-    """The output for the tiles that are done, while others remain."""
-    encoded: int = 0
-    """How many tiles are done."""
+    tiles: dict[bytes, Tensor] = field(default_factory=dict)
+    """The output for the tiles that are done, by their keys, while others remain."""
     pending: bool = True
     """Whether the tower has more to do before the prompt's image tokens can be prefilled."""
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..errors import InputError, NotFiniteError
+from ..errors import InputError
 from ..ops import contract
 from ..ops.contract import STATIC_TOKENS, Backend
 from ..prompts.prompt import Prompt
@@ -18,11 +18,12 @@ from .forward_batch import Features, ForwardBatch, NewBranch, Output, Span
 from .kv_storage import KVStorage
 from .model_view import ModelView
 from .program import Packed
+from .tile_runner import TileRunner
 from .vision import encoder_for
 from .worker import Budget, Capabilities, Stage, Usage, max_rows
 
 # Running answers pause for two or three tiles of a photograph, which has 13 to 17. With none waiting, the
-# budget only bounds the activations: a GPU, and oneDNN on some CPUs, need several tiles at once to be busy.
+# budget only bounds the activations.
 CPU_BUDGETS = Budget(tokens=2048, tiles=17), Budget(tokens=256, tiles=2)
 GPU_BUDGETS = Budget(tokens=2048, tiles=64), Budget(tokens=2048, tiles=3)
 
@@ -34,7 +35,9 @@ class FusedWorker:
         self, view: ModelView, decoder: Decoder, backend: Backend, images: FeatureCache, kv_bytes: int
     ) -> None:
         self._view, self._decoder, self._backend, self._images = view, decoder, backend, images
-        self._encoder = encoder_for(view, FAMILIES[view.model.config.model_type].deepstack)
+        encoder = encoder_for(view, FAMILIES[view.model.config.model_type].deepstack)
+        together = backend.tower.tiles_together if backend.tower else None
+        self._tiles = TileRunner(encoder, images, decoder.embedding, together)
         self._storage = KVStorage(decoder)
         self._executor: Executor | None = None
         self._branches: dict[int, NewBranch] = {}
@@ -56,16 +59,13 @@ class FusedWorker:
         return self._images.find(prompt)
 
     def encode(self, features: Features, prompt: Prompt, tiles: int, usage: Usage) -> int:
-        before = features.encoded
-        if features.pending and tiles > 0:
-            with self._images.filling(features, prompt, usage):
-                self._encode(features, prompt, tiles)
+        taken = self._tiles.encode(features, prompt, tiles, usage) if features.pending else 0
         if not features.pending and features.value.shape[1] != len(prompt.image_positions):
             raise InputError(
                 f"the prompt has {len(prompt.image_positions)} image tokens, but its images make "
                 f"{features.value.shape[1]}; build input_ids and pixel_values in one call of the processor"
             )
-        return features.encoded - before
+        return taken
 
     def run(self, batch: ForwardBatch, stage: Stage | None) -> Output | None:
         for branch in batch.new:
@@ -94,20 +94,6 @@ class FusedWorker:
             self._executor.prefills.clear()
         else:
             self._storage, self._executor = KVStorage(self._decoder), None
-
-    def _encode(self, features: Features, prompt: Prompt, tiles: int) -> None:
-        assert prompt.images
-        inputs = prompt.images.inputs
-        total = self._encoder.count(inputs)
-        end = min(total, features.encoded + tiles)
-        if features.encoded < end:
-            encoded = self._encoder.encode(inputs, slice(features.encoded, end))
-            features.tiles, features.encoded = [*features.tiles, encoded], end
-        if end == total:
-            value = self._encoder.join(inputs, features.tiles).to(self._decoder.embedding)
-            if not value.isfinite().all():  # before they can reach a prefix that another request shares
-                raise NotFiniteError("image features")
-            features.value, features.tiles, features.pending = value, [], False
 
     def _map(self, spans: Sequence[Span], highest_slot: int) -> None:
         """Lists the branches' new slots in the table, and works out the rotations of their positions."""

@@ -1,6 +1,6 @@
 """Builds the worker for a model as it is now."""
 
-from importlib import import_module
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from .fused import FusedWorker
 from .ladder import Ladder
 from .model_view import ModelView
 from .self_check import SelfCheck
+from .tower import accelerated
 from .worker import Worker
 
 RunnerName = Literal["auto", "transformers"]
@@ -39,8 +40,8 @@ def select_worker(
     fused = None if isinstance(decoder, str) else decoder
     backends = backends_for(backend_name, view.device, view.dtype, fused is not None)
     ladder = Ladder(backends, SelfCheck(view, fused, vocabulary))
-    if ladder.backend.name == "native" and not altered:
-        view.replace_tower(import_module(".tower", __package__).accelerated)
+    if ladder.backend.tower and not altered:
+        view.replace_tower(partial(accelerated, ops=ladder.backend.tower))
     if isinstance(decoder, str):
         return Selection(TransformersWorker(view, images, vocabulary), decoder, ladder)
     worker = FusedWorker(view, decoder, ladder.backend, images, budget - budget // 8)

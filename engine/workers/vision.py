@@ -1,15 +1,15 @@
-"""Runs a fused family's vision tower a few tiles at a time, so that decoding can go on in between."""
+"""Runs a fused family's vision tower on any of a prompt's tiles, and puts their features together."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..prompts.prompt import Images
 from .model_view import ModelView
 
 Inputs = Mapping[str, Any]
@@ -18,82 +18,81 @@ Inputs = Mapping[str, Any]
 class TiledEncoder:
     """For images whose tiles lie along the first axis, and whose features are the tiles' own, in order.
 
-    Features are [1 + DeepStack layers, image tokens, hidden].
+    Features are [1 + DeepStack layers, image tokens, hidden]. Tiles are numbered as in `Images.tile_keys`.
     """
 
     def __init__(self, view: ModelView, deepstack: bool) -> None:
         self._view, self._deepstack = view, deepstack
         self._arguments = set(inspect.signature(view.inner.get_image_features).parameters)
 
-    def count(self, inputs: Inputs) -> int:
-        """Returns how many tiles can be encoded independently. Pixtral's tower takes its images together."""
-        return 1 if "image_sizes" in inputs else len(inputs["pixel_values"])
+    def keys(self, images: Images) -> dict[int, bytes]:
+        """Returns the key of each tile that is not padding. Pixtral's tower takes its images together."""
+        return {0: images.key} if "image_sizes" in images.inputs else dict(enumerate(images.tile_keys))
 
-    def encode(self, inputs: Inputs, tiles: slice) -> Tensor:
-        if self.count(inputs) > 1:
-            inputs = {**inputs, **self._select(inputs, tiles)}
-        return self._call(self._view.inner.get_image_features, inputs)
+    def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
+        """Returns the features of each of these tiles, from one call of the tower."""
+        own = {} if "image_sizes" in inputs else {"pixel_values": inputs["pixel_values"][tiles]}
+        return self._call({**inputs, **own}).tensor_split(len(tiles), dim=1)
 
     def join(self, inputs: Inputs, encoded: list[Tensor]) -> Tensor:
         return torch.cat(encoded, dim=1)
 
-    def _select(self, inputs: Inputs, tiles: slice) -> Inputs:
-        return {"pixel_values": inputs["pixel_values"][tiles]}
-
-    def _call(self, get_features: Callable[..., Any], inputs: Inputs) -> Tensor:
-        own = {name: value for name, value in inputs.items() if name in self._arguments}
-        output = get_features(**self._view.on_device(own), return_dict=True)
+    def _call(self, inputs: Inputs, get_features: Callable[..., Any] | None = None) -> Tensor:
+        own = self._view.on_device({name: value for name, value in inputs.items() if name in self._arguments})
+        output = (get_features or self._view.inner.get_image_features)(**own, return_dict=True)
         levels = [output.pooler_output, *(output.deepstack_features if self._deepstack else ())]
         return torch.stack([_by_token(level) for level in levels])
 
 
 class IdeficsEncoder(TiledEncoder):
-    """Tiles lie along the second axis. Those that pad a batch are all zeros, and come last."""
+    """Tiles lie along the second axis. Those that pad a batch are all zeros, and the model skips them."""
 
-    def count(self, inputs: Inputs) -> int:
-        pixels = inputs["pixel_values"][0]
+    def keys(self, images: Images) -> dict[int, bytes]:
         # One row of pixels nearly always settles it, and a whole tile takes a millisecond to read.
-        real = (n for n in range(len(pixels), 0, -1) if pixels[n - 1, 0, 0].any() or pixels[n - 1].any())
-        return next(real, 1)
+        real = [
+            at for at, tile in enumerate(images.inputs["pixel_values"][0]) if tile[0, 0].any() or tile.any()
+        ]
+        return {at: images.tile_keys[at] for at in real or [0]}
 
-    def _select(self, inputs: Inputs, tiles: slice) -> Inputs:
-        return {
-            name: inputs[name][:, tiles] for name in ("pixel_values", "pixel_attention_mask") & inputs.keys()
-        }
+    def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
+        own = {name: inputs[name][:, tiles] for name in {"pixel_values", "pixel_attention_mask"} & {*inputs}}
+        return self._call({**inputs, **own}).tensor_split(len(tiles), dim=1)
 
 
 class QwenEncoder(TiledEncoder):
     """The tower attends over a whole image, so each image counts as one tile."""
 
-    def count(self, inputs: Inputs) -> int:
-        return len(inputs["image_grid_thw"])
-
-    def _select(self, inputs: Inputs, tiles: slice) -> Inputs:
+    def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
         grids = inputs["image_grid_thw"]
-        starts = [0, *accumulate(grids.prod(1).tolist())]
-        patches = inputs["pixel_values"][starts[tiles.start] : starts[tiles.stop]]
-        return {"pixel_values": patches, "image_grid_thw": grids[tiles]}
+        images = inputs["pixel_values"].split(grids.prod(1).tolist())
+        patches = torch.cat([images[at] for at in tiles])
+        features = self._call({**inputs, "pixel_values": patches, "image_grid_thw": grids[tiles]})
+        return features.split([len(images[at]) * features.shape[1] // len(patches) for at in tiles], dim=1)
 
 
 class AnyResEncoder(TiledEncoder):
     """Tiles are encoded as LLaVA encodes images. The model then arranges each image's tiles in their grid."""
 
-    def count(self, inputs: Inputs) -> int:
-        return sum(self._tiles_by_image(inputs))
+    def keys(self, images: Images) -> dict[int, bytes]:
+        pixels, counts = images.inputs["pixel_values"], self._tiles_by_image(images.inputs)
+        if pixels.ndim == 4:
+            return dict(enumerate(images.tile_keys))
+        real = (image * pixels.shape[1] + at for image, count in enumerate(counts) for at in range(count))
+        return {at: images.tile_keys[at] for at in real}
 
-    def encode(self, inputs: Inputs, tiles: slice) -> Tensor:
-        pixels, counts = inputs["pixel_values"], self._tiles_by_image(inputs)
-        if pixels.ndim == 5:
-            pixels = [tile for image, count in zip(pixels, counts, strict=True) for tile in image[:count]]
+    def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
         llava = import_module("transformers.models.llava.modeling_llava").LlavaModel
-        as_llava = llava.get_image_features.__get__(self._view.inner)
-        return self._call(as_llava, {"pixel_values": torch.stack(list(pixels[tiles]))})
+        own = {name: value for name, value in inputs.items() if name.startswith("vision_")}
+        own["pixel_values"] = inputs["pixel_values"].flatten(0, -4)[tiles]
+        return self._call(own, llava.get_image_features.__get__(self._view.inner)).tensor_split(len(tiles), 1)
 
     def join(self, inputs: Inputs, encoded: list[Tensor]) -> Tensor:
-        inner, counts = self._view.inner, self._tiles_by_image(inputs)
-        by_image = torch.cat(encoded, dim=1)[0].unflatten(0, (sum(counts), -1)).split(counts)
-        wanted = inspect.signature(inner.pack_image_features).parameters
-        settings = {name: getattr(inner.config, name) for name in wanted if name.startswith("vision_")}
+        inner = self._view.inner
+        by_image = torch.cat(encoded).split(self._tiles_by_image(inputs))
+        wanted = [
+            n for n in inspect.signature(inner.pack_image_features).parameters if n.startswith("vision_")
+        ]
+        settings = {name: inputs.get(name, getattr(inner.config, name)) for name in wanted}
         packed, _ = inner.pack_image_features(
             by_image, inputs["image_sizes"], image_newline=inner.image_newline, **settings
         )

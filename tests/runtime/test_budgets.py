@@ -33,7 +33,7 @@ def test_an_answer_goes_on_while_another_requests_tiles_arrive(engine_for, monke
     for budgets in ("CPU_BUDGETS", "GPU_BUDGETS"):
         monkeypatch.setattr(fused, budgets, (Budget(2048, 64), Budget(16, 1)))
     engine, events = engine_for(family), []
-    encoder = engine._core.scheduler.worker._encoder
+    encoder = engine._core.scheduler.worker._tiles._encoder
     encode = encoder.encode
     monkeypatch.setattr(encoder, "encode", lambda *piece: events.append("tile") or encode(*piece))
 

@@ -38,9 +38,9 @@ class Worker:
     def encode(self, features, prompt, tiles, usage):
         if prompt.images is BROKEN:
             raise ValueError("bad pixels")
-        taken = min(tiles, prompt.images.tiles - features.encoded)
-        features.encoded += taken
-        features.value, features.pending = prompt.images.key, features.encoded < prompt.images.tiles
+        taken = min(tiles, prompt.images.tiles - len(features.tiles))
+        features.tiles = dict.fromkeys(range(len(features.tiles) + taken))
+        features.value, features.pending = prompt.images.key, len(features.tiles) < prompt.images.tiles
         return taken
 
     def run(self, batch, stage):

@@ -6,7 +6,11 @@ from transformers.activations import ACT2FN
 
 import contrafuse as cf
 from contrafuse.ops import native
-from contrafuse.workers.tower import accelerated
+from contrafuse.workers import tower as towers
+
+
+def accelerated(module):
+    return towers.accelerated(module, native.backend().tower)
 
 
 def counted(monkeypatch, name):
@@ -26,6 +30,18 @@ def test_native_attention_serves_the_copy_alone_and_only_without_a_mask(monkeypa
     ours, theirs = (module(pixels, mask).last_hidden_state for module in (accelerated(tower), tower))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     assert len(calls) == (0 if padded else len(tower.encoder.layers))
+
+
+@pytest.mark.parametrize(
+    "family", ["idefics3", "llava", "llava_onevision", "internvl", "qwen2_5_vl", "qwen3_vl"]
+)
+def test_each_kind_of_tower_gets_the_backends_attention_on_token_major_states(monkeypatch, family):
+    calls, norms, norm = counted(monkeypatch, "full_attention"), [], torch.nn.functional.layer_norm
+    monkeypatch.setattr(
+        torch.nn.functional, "layer_norm", lambda x, *rest: norms.append(x.is_contiguous()) or norm(x, *rest)
+    )
+    cf.Engine(*zoo.load(family)).chat(zoo.conversation("What?", zoo.picture(0)), max_new_tokens=1)
+    assert calls and all(norms)
 
 
 @pytest.mark.skipif("avx2" not in native.instruction_sets(), reason="needs AVX2")
