@@ -75,7 +75,8 @@ class Trigger:
         if self.lens:
             return Verdict(True, 1.0, {}, early_logits=partial(self.lens.logits, hidden, row))
         if method.name == "brief" and not self.candidate_tokens:
-            return Verdict(True, 1.0, {}, end_bias=method.bias * (generated >= method.after))
+            late = generated >= method.after
+            return Verdict(late, float(late), {}, end_bias=method.bias)
         if method.name == "m3id":
             confidence = float(logits.softmax(-1).max())
             if distances is not None:

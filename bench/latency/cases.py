@@ -9,6 +9,7 @@ from contrafuse.cli import flags
 from contrafuse.errors import InputError
 from contrafuse.methods import HTDC, Combined, GatedTPCD, Plain
 from contrafuse.methods.registry import METHODS, AnyMethod
+from contrafuse.methods.tuned import Tuned
 from contrafuse.runtime.reply import Step
 
 from .settings import Settings
@@ -47,7 +48,7 @@ def parse(names: Sequence[str], parameters: Sequence[str], unmasked: bool = Fals
     for name in names:
         base = "htdc" if name in _PRESETS else name
         known = {field.name for field in fields(flags.parse_method(base))}
-        own = [pair for pair in parameters if _key(pair) in known]
+        own = [pair for pair in parameters if _key(pair) in known or base == Tuned.name]
         defaults = [_UNMASKED[name]] if unmasked and name in _UNMASKED else []
         methods[name] = replace(flags.parse_method(base, [*defaults, *own]), **_PRESETS.get(name, {}))
         unused -= set(own)

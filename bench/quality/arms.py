@@ -63,17 +63,17 @@ def requested(
     for name in names:
         own = [f"{key}={value}" for owner, key, value in fixed if owner == name]
         axes = [f"{key}={values}" for owner, key, values in sweeps if owner == name]
-        arms += swept(name, parse_method(name, own, versions.get(name)), axes)
+        arms += swept(name, parse_method(name, (), versions.get(name)), axes, own)
     return distinct(replace(arm, chooses=chooses) for arm in arms)
 
 
-def swept(name: str, method: AnyMethod, axes: Iterable[str]) -> list[Arm]:
+def swept(name: str, method: AnyMethod, axes: Iterable[str], fixed: Sequence[str] = ()) -> list[Arm]:
     """One arm for each combination of values. An axis is written `key=A,B`."""
     points = (
         [f"{key}={value.strip()}" for value in _OUTER_COMMA.split(values)]
         for key, _, values in (axis.partition("=") for axis in axes)
     )
-    return [Arm(" ".join([name, *point]), configured(method, point)) for point in product(*points)]
+    return [Arm(" ".join([name, *point]), configured(method, [*fixed, *point])) for point in product(*points)]
 
 
 def with_run_defaults(method: AnyParameters, settings: Settings) -> AnyParameters:

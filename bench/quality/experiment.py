@@ -65,7 +65,7 @@ class Experiment(Generic[AnyCase]):
         held = self._resume([*arms, *chain(*own.values())])
         # A saved method keeps the controls with which it was begun, even if there are more today.
         arms += [control for label in own if label not in held for control in own[label]]
-        arms = distinct(sorted(arms, key=lambda arm: arm.role == "helper"))
+        arms.sort(key=lambda arm: arm.role == "helper")
         fresh = distinct([*held.values(), *arms])
         self._extend(ANSWERS, [arm for arm in arms if arm.role == "method" or arm in fresh], held)
         if settings.controls:

@@ -106,10 +106,19 @@ class Plan:
     """The decoder layers whose outputs `score` reads, counted from 0."""
     edit: AttentionEdit | None = None
     """It applies to every branch that has an image."""
+    start: int = 1
+    """The first step at which the contrasts, the score and the mask apply. An edit applies throughout."""
 
     def __post_init__(self) -> None:
         check("plausible_k", self.plausible_k, Count | None)
         check("beta", self.beta, Share)
+        check("start", self.start, Count)
+        check("trigger", self.trigger, Trigger | Chance | None)
+        check("edit", self.edit, AttentionEdit | None)
+        if self.edit:
+            check("an edit's layers", self.edit.layers, Sequence)
+            check("an edit's mean_gain", self.edit.mean_gain, float)
+            check("an edit's own_gain", self.edit.own_gain, float)
         # A branch of weight 0 can change nothing, so it is never built.
         object.__setattr__(self, "contrasts", tuple(c for c in self.contrasts if c.weight != 0))
         object.__setattr__(self, "branches", tuple(self.branches))

@@ -144,8 +144,8 @@ def untuned(method: AnyMethod, checkpoint: Callable[[], str | None]) -> AnyMetho
 
 
 def configured(method: AnyMethod, settings: Iterable[str]) -> AnyMethod:
-    """The method with these `key=value` settings applied in order."""
-    for setting in settings:
+    """The method with these `key=value` settings. A nested method is chosen before its own are applied."""
+    for setting in sorted(settings, key=lambda text: text.partition("=")[0].count(".")):
         key, equals, value = setting.partition("=")
         if not equals:
             raise InputError(f"the setting {setting!r} is not of the form key=value")

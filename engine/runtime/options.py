@@ -67,6 +67,7 @@ class GenerationOptions:
         arguments["synced_gpus"] = arguments.get("synced_gpus") or None
         for name in ("max_new_tokens", "max_length", "num_return_sequences", "num_beams"):
             check(name, arguments.get(name), Count | None)
+        check("length_penalty", arguments.get("length_penalty"), float | None)
         sources = arguments, vars(base) if base else {}, vars(model.generation_config)
         self.default_lengths = {
             f"has_default_{name}": all(source.get(name) is None for source in sources)

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, repeat, tee
+from itertools import chain, pairwise, repeat, tee
 
 import torch
 from torch import Tensor
@@ -187,8 +187,9 @@ def stats(usage: Usage, trigger_rate: float, first_token: float, total: float, s
 
 
 def chances(plan: Plan, seed: int | None) -> Iterator[bool]:
-    """Gives for each step whether a random trigger lets the rule apply. Other plans always get True."""
+    """Gives for each step whether the plan's start, and any random trigger, let the rule apply."""
+    early = repeat(False, plan.start - 1)
     if not isinstance(chance := plan.trigger, Chance):
-        return repeat(True)
+        return chain(early, repeat(True))
     draws = random.Random(chance.seed ^ (int(torch.randint(2**62, ())) if seed is None else seed))
-    return (draws.random() < chance.rate for _ in repeat(None))
+    return chain(early, (draws.random() < chance.rate for _ in repeat(None)))

@@ -62,7 +62,9 @@ class ScoreFunctions:
         if not best < math.inf:
             raise NotFiniteError("scores that the method's function returns")
         if best > -math.inf:
-            scores.contrasted, scores.unmasked = masked, own
+            # The function's own −inf is part of the mask, and must not pass for a processor's ban.
+            plain = scores.logits[request.main].float()
+            scores.contrasted, scores.unmasked = masked, torch.where(own == -math.inf, plain, own)
         else:  # no token is left, so the step is plain
             scores.contrasted = None
 

@@ -58,6 +58,7 @@ class TaskReader:
         if not isinstance(task, Task):
             raise InputError(f"a task must be a Task(messages, ...), not a {type(task).__name__}")
         check("seed", task.seed, Seed | None)
+        check("a task's fields", task.fields, Mapping | None)
         own = {} if task.options is None else task.options
         if not isinstance(own, Mapping) or "streamer" in own:
             raise InputError("a task's options must be a dict of the options of chat, without a streamer")

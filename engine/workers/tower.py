@@ -6,7 +6,6 @@ import math
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.activations import GELUTanh, QuickGELUActivation

@@ -91,3 +91,17 @@ def test_guidance_is_that_of_transformers(engine_for, device, negative, options)
     ours, theirs, plain = outputs
     assert torch.equal(ours.sequences, theirs.sequences) and not torch.equal(ours.sequences, plain.sequences)
     torch.testing.assert_close(ours.scores, theirs.scores, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"guidance_scale": 2.0, "num_beams": 2}, "guidance_scale cannot be combined with num_beams"),
+        ({"guidance_scale": 2.0, "negative_prompt_attention_mask": [[1]]}, "must be a tensor"),
+        ({"num_beams": 2, "length_penalty": "1"}, "length_penalty must be a finite number"),
+    ],
+)
+def test_faulty_options_are_refused_by_name(engine_for, device, options, cause):
+    engine = engine_for("llava")
+    with pytest.raises(cf.InputError, match=cause):
+        engine.generate(**tokenized(engine.processor, ONE).to(device), max_new_tokens=2, **options)

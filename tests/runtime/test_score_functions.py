@@ -96,6 +96,10 @@ def test_the_head_is_read_once_a_pass_and_only_where_it_can_matter(engine_for, m
         ({"score": lambda step: step.main * math.nan}, "function returns are NaN"),
         ({"score": lambda step: step.layer(2), "layers": [1]}, "add it to layers"),
         ({"score": lambda step: step.main, "layers": [99]}, "names the layer 99"),
+        ({"edit": cf.Devils()}, "edit must be"),
+        ({"edit": cf.AttentionEdit(iter((1, 2)), 3.0)}, "an edit's layers must be"),
+        ({"edit": cf.AttentionEdit((1,), abs)}, "mean_gain must be a finite number"),
+        ({"trigger": "margin"}, "trigger must be"),
         ({"branches": [BLIND]}, "either contrasts, or a score"),
         (
             {"score": lambda step: step.main, "contrasts": (cf.Contrast(BLIND, 1.0),)},
@@ -106,6 +110,26 @@ def test_the_head_is_read_once_a_pass_and_only_where_it_can_matter(engine_for, m
 def test_a_faulty_plan_is_refused_by_name(engine_for, fields, cause):
     with pytest.raises(cf.InputError, match=cause):
         engine_for("llava").chat(MESSAGES, method(**fields), max_new_tokens=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 2}], ids=str)
+def test_a_grammar_holds_where_a_function_has_masked_all_its_tokens(engine_for, options):
+    def only(ids, scores):
+        return scores.masked_fill(torch.arange(scores.shape[1], device=scores.device) // 2 != 50, -math.inf)
+
+    reply = engine_for("llava").chat(MESSAGES, "deco", max_new_tokens=6, logits_processor=[only], **options)
+    assert len(reply.token_ids) == 6 and set(reply.token_ids) <= {100, 101}
+
+
+def test_a_rule_waits_for_its_start(engine_for):
+    engine, contrasts = engine_for("llava"), (cf.Contrast(BLIND, 2.0),)
+    stepwise = method(contrasts=(cf.Contrast(BLIND, lambda step: 2.0 * (step >= 4)),))
+    late, wanted = (
+        engine.chat(MESSAGES, one, max_new_tokens=8)
+        for one in (method(contrasts=contrasts, start=4), stepwise)
+    )
+    assert late.token_ids == wanted.token_ids and changed(late)
+    assert [step.triggered for step in late.steps] == [False] * 3 + [True] * 5
 
 
 def test_a_function_that_bans_every_token_leaves_the_step_plain(engine_for):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from contrafuse.errors import InputError
-from contrafuse.methods import TPCD, GatedTPCD, Plain, Safe
+from contrafuse.methods import TPCD, Combined, GatedTPCD, Plain, Safe
 from contrafuse.methods.commitment import TaskName
 from contrafuse.methods.registry import AnyMethod
 from contrafuse.methods.tpcd import PRESSURE, SAFE
@@ -87,6 +87,10 @@ class Prompts:
                 return given, fitted(method)
             case Safe():
                 return given, replace(method, template=spelled(method.template))
+            case Combined(contrast=TPCD() | Safe()):
+                _, contrast = self.wording(main, item, method.contrast, safe)
+                assert isinstance(contrast, TPCD | Safe)
+                return given, replace(method, contrast=contrast)
             case Plain():
                 return given, method
         return {"given": given, "safe": spelled(safe), "pressure": spelled(PRESSURE)}[main], method

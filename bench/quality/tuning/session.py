@@ -49,6 +49,10 @@ class Tuning:
             raise InputError(f"--minutes must be a number above 0, not {minutes}")
         if (settings.output / ANSWERS).exists():
             raise InputError(f"{settings.output} holds a benchmark's run; name another output")
+        if (file := settings.output / METHOD_FILE).exists() and not (settings.output / "round-1").exists():
+            raise InputError(
+                f"{file} was not written by this search, which would replace it; name another output"
+            )
         self._data, self._settings, self._minutes = data, settings, minutes
         scenes, self._vocabulary = chair.read(data)
         scenes = subset(scenes, settings.limit, settings.seed)

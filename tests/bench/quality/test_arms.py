@@ -25,6 +25,10 @@ def test_sweeps_multiply_and_keep_what_is_set():
     assert found["htdc layers=[0,1,2] lambda_v=1"] == HTDC(layers=(0, 1, 2), lambda_v=1, hysteresis=0.5)
     nested = methods(sweeps=["tpcd-gated.tpcd.alpha=1"])
     assert nested["tpcd-gated tpcd.alpha=1"] == GatedTPCD(tpcd=TPCD(alpha=1))
+    chosen = methods(
+        methods=["combined"], sweeps=["combined.contrast=vcd"], fixed=["combined.contrast.alpha=3"]
+    )
+    assert chosen["combined contrast=vcd"] == Combined(contrast=VCD(alpha=3))
 
 
 @pytest.mark.parametrize(

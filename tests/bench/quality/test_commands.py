@@ -222,6 +222,7 @@ def test_a_folder_records_what_tuned_stood_for(tmp_path_factory, monkeypatch):
     assert json.loads(Path("out/summary.json").read_text())["arms"]["tuned"]["method"] == describe(
         VCD(2, 0.5)
     )
+    assert "tuned" in bench(f"{command} --method vcd --set vcd.alpha=2 --set vcd.beta=0.5", "twice")[0]
     ship(VCD(3))
     with pytest.raises(InputError, match=r"tuned\.method\.alpha = 2, not 3"):
         bench(command)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from contrafuse import TPCD, VCD, GatedTPCD, Plain
+from contrafuse import TPCD, VCD, Combined, GatedTPCD, Plain
 from contrafuse.bench.quality.saved import Answer
 from contrafuse.bench.quality.tone import drawn
 from contrafuse.bench.quality.tone.items import Item
@@ -108,6 +108,7 @@ def test_the_constraint_ends_every_object_prompt():
     )
     fitted = TPCD(safe=safe, pressure=pressed)
     assert prompts.wording("safe", case, TPCD()) == (given, fitted)
+    assert prompts.wording("safe", case, Combined(contrast=TPCD())) == (given, Combined(contrast=fitted))
     assert prompts.wording("safe", case, GatedTPCD()) == (given, GatedTPCD(task="intent", tpcd=fitted))
     assert prompts.wording("pressure", case, Plain()) == (given, Plain())
     assert [prompts.wording(main, case, VCD())[0] for main in ("given", "safe", "pressure")] == [

@@ -180,6 +180,14 @@ def test_a_gain_on_the_search_half_alone_writes_no_method(engine):
     assert not Path("out/method.json").exists()
 
 
+def test_a_method_file_that_it_did_not_write_is_kept(engine):
+    Path("out").mkdir()
+    Path("out/method.json").write_text(text := '{"format": 1, "method": {"name": "tpcd"}}')
+    with pytest.raises(InputError, match="name another output"):
+        bench("--method out/method.json")
+    assert Path("out/method.json").read_text() == text
+
+
 def test_the_default_search_says_when_nothing_helps(engine):
     engine.script = lambda method, image: PLAIN
     assert "Nothing beats plain decoding" in bench("--limit 4").stdout
