@@ -27,7 +27,11 @@ KERNELS = {
     "csrc/checksum.cpp": [],
 }
 AVX512 = ["-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
-X86_SETS = {"avx512bf16": [*AVX512, "-mavx512bf16"], "avx512": AVX512, "avx2": ["-mavx2", "-mfma"]}
+X86_SETS = {
+    "avx512bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni"],
+    "avx512": AVX512,
+    "avx2": ["-mavx2", "-mfma"],
+}
 FLAGS = ["-std=c++17", "-O2", "-fvisibility=hidden", "-fno-math-errno", "-fno-wrapv", "-fno-strict-aliasing"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 

@@ -58,6 +58,7 @@ class Arrays {
     if (format == "f") return Dtype::float32;
     if (format == "h") return Dtype::bfloat16;
     if (format == "e") return Dtype::float16;
+    if (format == "b") return Dtype::int8;
     if (format == "q" || (format == "l" && sizeof(long) == 8)) return Dtype::int64;
     REQUIRE(format == "i");
     return Dtype::int32;
@@ -75,7 +76,7 @@ inline bool is_or_absent(const Array& array, Dtype dtype, Size rows, Size column
 }
 
 inline bool is_float(const Array& array, Size columns) {
-  const bool integer = array.dtype == Dtype::int32 || array.dtype == Dtype::int64;
+  const bool integer = array.dtype == Dtype::int8 || array.dtype == Dtype::int32 || array.dtype == Dtype::int64;
   return array.data && !integer && array.columns == columns;
 }
 

@@ -1,6 +1,6 @@
 // attend: rotate q and k, store k and v in the pool, then let each token attend to its branch's slots.
 //
-// Packed tokens fall into runs, each of adjacent tokens of one branch. A run with enough queries to fill
+// Packed tokens fall into runs, each of adjacent tokens of one branch. A run with enough tokens to fill
 // registers goes to flash.h; the tokens of the others go to decoding.h. All stores come first, since a branch
 // may read slots that another writes.
 //
@@ -15,7 +15,7 @@
 namespace contrafuse::ISA {
 namespace {
 
-constexpr Size kFewQueries = 15;   // of a run, for each KV head
+constexpr Size kFewTokens = 8;     // of a run: a token and its longest draft
 constexpr Size kMostEdited = 128;  // tokens at a time, which bounds the partial results of a long catch-up
 
 struct Run {
@@ -86,7 +86,7 @@ class Pass {
     return row_of<T>(array, token) + head * dim_;
   }
   bool is_short(const Run& run) const {
-    return run.edited || (!job_.invariant && (run.tokens == 1 || run.tokens * group_ <= kFewQueries));
+    return run.edited || (!job_.invariant && run.tokens <= kFewTokens);
   }
   Edit edit_of(Size token, Size row) const {
     const float* const gains = job_.gains.data ? row_of<float>(job_.gains, token) : nullptr;

@@ -4,7 +4,7 @@
 // query's pieces are merged afterwards. Adjacent tokens whose contexts start with the same slots, such as the
 // branches of a request, share those pieces, so a common prefix is read once.
 //
-// In an invariant pass nothing is shared, and a token's pieces depend on its own length alone.
+// Pieces start at fixed positions, so a token gets the same bits whatever shares its pass. Drafts need that.
 #pragma once
 
 #include "partial.h"
@@ -12,8 +12,7 @@
 namespace contrafuse::ISA {
 namespace {
 
-constexpr Size kShortestPiece = 48, kLongestPiece = 256;
-constexpr Size kShortestShared = 16;
+constexpr Size kPiece = 64;
 
 template <class T>
 struct Token {
@@ -46,10 +45,8 @@ class Decoding {
     Size keys = 0, pieces = 0, partials = 0;
     for (Size i = 0; i < stretch_count_; ++i) keys += kv_heads_ * stretches_[i].length;
     threads_ = threads_for(2 * keys * dim_, threads_);
-    const Size longest =
-        job_.invariant ? kLongestPiece : max(kShortestPiece, min(keys / (8 * threads_), kLongestPiece));
     for (Stretch* stretch = stretches_; stretch < stretches_ + stretch_count_; ++stretch) {
-      stretch->pieces = ceil_div(stretch->length, longest);
+      stretch->pieces = ceil_div(stretch->length, kPiece);
       stretch->first_piece = stretch->tokens->pieces;
       for (Size t = 0; t < stretch->count; ++t) stretch->tokens[t].pieces += stretch->pieces;
       pieces += stretch->pieces;
@@ -105,10 +102,10 @@ class Decoding {
     });
   }
 
+  // It counts whole pieces only.
   static Size common_prefix(const int32_t* a, const int32_t* b, Size most) {
     Size n = 0;
-    while (n + 64 <= most && !memcmp(a + n, b + n, 64 * sizeof *a)) n += 64;
-    while (n < most && a[n] == b[n]) ++n;
+    while (n + kPiece <= most && !memcmp(a + n, b + n, kPiece * sizeof *a)) n += kPiece;
     return n;
   }
 
@@ -116,9 +113,9 @@ class Decoding {
   void find_stretches() {
     for (Token<T>*token = tokens_, *end; token < tokens_ + count_; token = end) {
       Size shared = token->length;
-      for (end = token + 1; end < tokens_ + count_ && !job_.invariant; ++end) {
+      for (end = token + 1; end < tokens_ + count_; ++end) {
         const Size common = common_prefix(token->slots, end->slots, min(shared, end->length));
-        if (common < kShortestShared || (end - token) * common <= (end - token - 1) * shared) break;
+        if ((end - token) * common <= (end - token - 1) * shared) break;
         shared = common;
       }
       stretches_[stretch_count_++] = {token, end - token, 0, shared};
@@ -134,8 +131,7 @@ class Decoding {
     for (Size h = 0; h < kv_heads_; ++h)
       for (const Stretch* stretch = stretches_; stretch < stretches_ + stretch_count_; ++stretch)
         for (Size i = 0; i < stretch->pieces; ++i) {
-          const Size begin = stretch->length * i / stretch->pieces;
-          const Size length = stretch->length * (i + 1) / stretch->pieces - begin;
+          const Size begin = i * kPiece, length = min(kPiece, stretch->length - begin);
           const Size cost =
               length * (stretch->count * group_ + 4);  // reading a key is worth some four queries
           const Piece<T> piece{row_of<T>(job_.keys, 0, h), row_of<T>(job_.values, 0, h),

@@ -12,7 +12,7 @@ namespace contrafuse {
 
 using Size = ptrdiff_t;
 
-enum class Dtype { float32, bfloat16, float16, int32, int64 };
+enum class Dtype { float32, bfloat16, float16, int8, int32, int64 };
 
 // Four axes, of which leading ones may have been added. Strides count elements, and the last is 1.
 // An absent array has no `data`.
@@ -30,7 +30,10 @@ struct Norm {
 
 struct Linear {
   Array weight, bias;
+  Array scale;  // of each row of an int8 weight
 };
+
+constexpr Size kMostInt8Inputs = 1 << 20;
 
 enum class Finish { store, add, gate };
 
@@ -68,7 +71,7 @@ constexpr Size kRuleColumns = 17, kRecordColumns = 7;
 struct Step {
   Array main, others, table;
   Size layers_at;
-  Array states, head, head_bias;
+  Array states, head, head_bias, head_scale;
   Norm norm;
   Array scores, record;
 };

@@ -29,7 +29,7 @@ struct Kernels {
 
 const Kernels kKernels[] = {
 #ifdef CONTRAFUSE_HAS_avx512bf16
-    KERNELS(avx512bf16, HAS_AVX512 && HAS("avx512bf16")),
+    KERNELS(avx512bf16, HAS_AVX512 && HAS("avx512bf16") && HAS("avx512vnni")),
 #endif
 #ifdef CONTRAFUSE_HAS_avx512
     KERNELS(avx512, HAS_AVX512),
@@ -55,10 +55,10 @@ void parse(PyObject* arguments, const char* format, Values*... values) {
 
 Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   const char* finish;
-  PyObject *x, *norm, *pairs, *out;
+  PyObject *x, *norm, *triples, *out;
   int invariant;
   Projection job{};
-  parse(arguments, "sOOfO!Op", &finish, &x, &norm, &job.norm.eps, &PyTuple_Type, &pairs, &out, &invariant);
+  parse(arguments, "sOOfO!Op", &finish, &x, &norm, &job.norm.eps, &PyTuple_Type, &triples, &out, &invariant);
   job.invariant = invariant;
   const std::string_view name = finish;
   job.finish = name == "add" ? Finish::add : name == "gate" ? Finish::gate : Finish::store;
@@ -67,15 +67,19 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   job.out = arrays.contiguous(out, 2);
 
   std::vector<Linear> linears;
-  for (Size i = 0; i + 1 < PyTuple_Size(pairs); i += 2)
-    linears.push_back({arrays.contiguous(PyTuple_GetItem(pairs, i), 2),
-                       arrays.contiguous(PyTuple_GetItem(pairs, i + 1), 1)});
-  REQUIRE(!linears.empty() && has_model_dtype(linears[0].weight));
-  const Dtype dtype = linears[0].weight.dtype;
+  const auto take = [&](Size i, int axes) { return arrays.contiguous(PyTuple_GetItem(triples, i), axes); };
+  for (Size i = 0; i + 2 < PyTuple_Size(triples); i += 3)
+    linears.push_back({take(i, 2), take(i + 1, 1), take(i + 2, 1)});
+  REQUIRE(!linears.empty());
+  const bool int8 = linears[0].scale.data;
+  const Array& typed = int8 ? linears[0].scale : linears[0].weight;
+  const Dtype dtype = typed.dtype;
   const Size tokens = job.x.rows, inputs = linears[0].weight.columns;
+  REQUIRE(has_model_dtype(typed) && (!int8 || inputs <= kMostInt8Inputs));
   Size outputs = 0;
-  for (const auto& [weight, bias] : linears) {
-    REQUIRE(is(weight, dtype, weight.rows, inputs) && is_or_absent(bias, dtype, 1, weight.rows));
+  for (const auto& [weight, bias, scale] : linears) {
+    REQUIRE(is(weight, int8 ? Dtype::int8 : dtype, weight.rows, inputs));
+    REQUIRE(is_or_absent(bias, dtype, 1, weight.rows) && (int8 ? is(scale, dtype, 1, weight.rows) : !scale.data));
     outputs += weight.rows;
   }
   if (job.finish == Finish::gate) {
@@ -156,23 +160,32 @@ Run bind_activate(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
 }
 
 Run bind_step(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
-  PyObject *main, *others, *table, *states, *head, *head_bias, *norm, *scores, *record;
+  PyObject *main, *others, *table, *states, *head, *head_bias, *head_scale, *norm, *scores, *record;
   Size layers_at;
   float eps;
-  parse(arguments, "OOOnOOOOfOO", &main, &others, &table, &layers_at, &states, &head, &head_bias, &norm, &eps,
-        &scores, &record);
-  const Step job{arrays.strided(main, 2),         arrays.strided(others, 2),
-                 arrays.contiguous(table, 2),     layers_at,
-                 arrays.strided(states, 3),       arrays.contiguous(head, 2),
-                 arrays.contiguous(head_bias, 1), {arrays.contiguous(norm, 1), eps},
-                 arrays.contiguous(scores, 2),    arrays.contiguous(record, 2)};
+  parse(arguments, "OOOnOOOOOfOO", &main, &others, &table, &layers_at, &states, &head, &head_bias, &head_scale,
+        &norm, &eps, &scores, &record);
+  const Step job{arrays.strided(main, 2),
+                 arrays.strided(others, 2),
+                 arrays.contiguous(table, 2),
+                 layers_at,
+                 arrays.strided(states, 3),
+                 arrays.contiguous(head, 2),
+                 arrays.contiguous(head_bias, 1),
+                 arrays.contiguous(head_scale, 1),
+                 {arrays.contiguous(norm, 1), eps},
+                 arrays.contiguous(scores, 2),
+                 arrays.contiguous(record, 2)};
   const Size rows = job.table.rows, vocabulary = job.main.columns, hidden = job.states.columns;
   REQUIRE(vocabulary > 0 && vocabulary <= 1 << 24);  // the record holds ids as float32
   REQUIRE(is_float(job.main, vocabulary) && (!job.others.rows || is_float(job.others, vocabulary)));
   REQUIRE(is(job.table, Dtype::float32, rows, job.table.columns));
   REQUIRE(kRuleColumns <= layers_at && layers_at <= job.table.columns);
   REQUIRE(!job.states.data || is_float(job.states, job.head.data ? job.head.columns : vocabulary));
-  REQUIRE(!job.head.data || (is_float(job.head, hidden) && job.head.rows == vocabulary));
+  if (job.head_scale.data)
+    REQUIRE(is(job.head, Dtype::int8, vocabulary, hidden) && is_float(job.head_scale, vocabulary));
+  else
+    REQUIRE(!job.head.data || (is_float(job.head, hidden) && job.head.rows == vocabulary));
   REQUIRE(!job.head_bias.data || is_float(job.head_bias, vocabulary));
   REQUIRE(!job.norm.weight.data || is_float(job.norm.weight, hidden));
   REQUIRE(is_or_absent(job.scores, Dtype::float32, rows, vocabulary) &&

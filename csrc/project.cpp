@@ -6,6 +6,8 @@
 //
 // An invariant projection avoids the dot tile. The other two add a token's products one by one, in the order
 // of the inputs, so no choice of slab, block, panel or depth changes a bit.
+//
+// T is the type of the weights. With int8, the other arrays have the dtype of the rows' scales.
 
 #include "tiles.h"
 
@@ -20,6 +22,15 @@ constexpr Size kBlockTokens = 192;
 constexpr Size kBlockBytes =
     400 << 10;  // of packed tokens, which should stay in L2 while tiles pass over them
 
+// Calls body(a value of the model's dtype).
+template <class T, class Body>
+ALWAYS_INLINE void with_dtype(const Projection& job, const Body& body) {
+  if constexpr (kInt8<T>)
+    job.linears->scale.dtype == Dtype::bfloat16 ? body(bf16{}) : body(float{});
+  else
+    body(T{});
+}
+
 // The weight rows of some output columns. A gate's slab has the gate's rows, then the up projection's.
 template <class T>
 class Slab {
@@ -30,7 +41,8 @@ class Slab {
         width_(min(width, job.out.columns - begin)),
         size_(job.finish == Finish::gate ? 2 * width_ : width_),
         rows_(size_),
-        bias_(size_) {
+        bias_(size_),
+        scale_(kInt8<T> ? size_ : 0) {
     if (job.finish == Finish::gate) {
       take(job.linears[0], begin, 0, width_);
       take(job.linears[1], begin, width_, width_);
@@ -50,8 +62,14 @@ class Slab {
   // A tile that reaches past the end repeats the last row.
   const T* row(Size i) const { return rows_[min(i, size_ - 1)]; }
 
-  void finish(Size token, const float* totals) const {
-    const auto column = [&](Size i, Size n) INLINED { return load(totals + i, n) + load(bias_ + i, n); };
+  // `step` is what the token was rounded to, if the weights are int8.
+  void finish(Size token, float step, const float* totals) const {
+    const auto column = [&](Size i, Size n) INLINED {
+      const Vec total = load(totals + i, n), bias = load(bias_ + i, n);
+      if constexpr (kInt8<T>)
+        return fma(__builtin_convertvector(Ints(total), Vec) * step, load(scale_ + i, n), bias);
+      return total + bias;
+    };
     float* const wide = job_.out.dtype == Dtype::float32 ? row_of<float>(job_.out, token) + begin_ : nullptr;
     for (Size i = 0; i < width_; i += kLanes) {
       const Size n = width_ - i;
@@ -61,23 +79,27 @@ class Slab {
       if (wide)
         store(wide + i, y, n);
       else
-        store(row_of<T>(job_.out, token) + begin_ + i, y, n);
+        store(row_of<bf16>(job_.out, token) + begin_ + i, y, n);
     }
   }
 
  private:
   void take(const Linear& linear, Size from, Size to, Size count) {
     for (Size i = 0; i < count; ++i) rows_[to + i] = row_of<T>(linear.weight, from + i);
-    if (linear.bias.data)
-      convert(row_of<T>(linear.bias) + from, count, bias_ + to);
-    else
-      memset(bias_ + to, 0, count * sizeof(float));
+    with_dtype<T>(job_, [&](auto value) {
+      using Value = decltype(value);
+      if (kInt8<T>) convert(row_of<Value>(linear.scale) + from, count, scale_ + to);
+      if (linear.bias.data)
+        convert(row_of<Value>(linear.bias) + from, count, bias_ + to);
+      else
+        memset(bias_ + to, 0, count * sizeof(float));
+    });
   }
 
   const Projection& job_;
   const Size begin_, width_, size_;
   Scratch<const T*> rows_;
-  Scratch<float> bias_;
+  Scratch<float> bias_, scale_;
 };
 
 // Calls body(slab) on equal slabs of at most about `rows` weight rows, as many for each thread.
@@ -88,12 +110,36 @@ void each_slab(const Projection& job, int threads, Size rows, const Body& body) 
   parallel_for(threads, ceil_div(columns, width), [&](Size i) { body(Slab<T>(job, i * width, width)); });
 }
 
-// A token as the weights meet it: in their dtype, and normalised into `spare` if there is a norm.
+// What the weights are multiplied by.
 template <class T>
-const T* input(const Projection& job, Size token, T* spare) {
-  if (!job.norm.weight.data) return row_of<T>(job.x, token);
-  normalize(row_of<float>(job.x, token), row_of<T>(job.norm.weight), job.norm.eps, job.x.columns, spare);
-  return spare;
+struct Operand {
+  using Value = T;
+};
+
+template <>
+struct Operand<int8_t> {
+  using Value = int16_t;
+};
+
+// Returns a token as the weights meet it, which is in `spare` if it has to be normalised or rounded.
+template <class T>
+const auto* input(const Projection& job, Size token, typename Operand<T>::Value* spare, float& step) {
+  const Size n = job.x.columns;
+  const auto normalize_as = [&](auto value, auto* to) INLINED {
+    normalize(row_of<float>(job.x, token), row_of<decltype(value)>(job.norm.weight), job.norm.eps, n, to);
+    return to;
+  };
+  step = 1;
+  if constexpr (kInt8<T>) {
+    Scratch<float> normalized(n);
+    with_dtype<T>(job, [&](auto value) {
+      step = job.norm.weight.data ? round_token(normalize_as(value, normalized + 0), n, spare)
+                                  : round_token(row_of<decltype(value)>(job.x, token), n, spare);
+    });
+    return spare;
+  } else {
+    return job.norm.weight.data ? normalize_as(T{}, spare) : row_of<T>(job.x, token);
+  }
 }
 
 // totals[token][row], for the rows from `begin` to `end` of each run. It is a function of its own to keep the
@@ -115,10 +161,10 @@ NEVER_INLINE void sweep(const Slab<T>& slab, Size begin, Size end, const Vec* x,
 
 // The tokens from `begin` on, as rows of words.
 template <class T>
-ALWAYS_INLINE void stage_tokens(const Projection& job, Size begin, Vec* x) {
+ALWAYS_INLINE void stage_tokens(const Projection& job, Size begin, Vec* x, float* steps) {
   const Size n = job.x.columns, stride = ceil_div(n, kPerVec<T>);
-  Scratch<T> spare(n);
-  for (Size t = begin; t < job.x.rows; ++t, x += stride) stage(input<T>(job, t, spare), n, x);
+  Scratch<typename Operand<T>::Value> spare(n);
+  for (Size t = begin; t < job.x.rows; ++t, x += stride) stage(input<T>(job, t, spare, *steps++), n, x);
 }
 
 // The tokens from `begin` on. Bound by memory, so each task normalises for itself and saves a barrier.
@@ -130,7 +176,8 @@ void project_few(const Projection& job, const Slab<T>& slab, Size begin) {
     for (int r = 0; r < kDotRows; ++r) prefetch(slab.row(r * run), at);
 
   Scratch<Vec> x(tokens * stride);
-  stage_tokens<T>(job, begin, x);
+  Scratch<float> steps(tokens);
+  stage_tokens<T>(job, begin, x, steps);
 
   Scratch<float> totals(tokens * width);
   // Tokens that do not fit one tile take turns on each row, while it is in cache. The later ones look further
@@ -143,7 +190,7 @@ void project_few(const Projection& job, const Slab<T>& slab, Size begin) {
         sweep<count.value>(slab, i, i + step, x + t * stride, n, kPrefetchBytes + t * per_token,
                            totals + t * width);
       });
-  for (Size t = 0; t < tokens; ++t) slab.finish(begin + t, totals + t * width);
+  for (Size t = 0; t < tokens; ++t) slab.finish(begin + t, steps[t], totals + t * width);
 }
 
 // The same for up to kRowTokens, with the bits that project_many would give them.
@@ -151,7 +198,8 @@ template <class T>
 void project_few_in_order(const Projection& job, const Slab<T>& slab, Size begin) {
   const Size tokens = job.x.rows - begin, n = job.x.columns, width = round_up(slab.size(), kLanes);
   Scratch<Vec> x(tokens * ceil_div(n, kPerVec<T>));
-  stage_tokens<T>(job, begin, x);
+  Scratch<float> steps(tokens);
+  stage_tokens<T>(job, begin, x, steps);
 
   Scratch<float> totals(tokens * width);
   with_constant<kRowTokens>(tokens, [&](auto count) {
@@ -166,7 +214,7 @@ void project_few_in_order(const Projection& job, const Slab<T>& slab, Size begin
       UNROLLED_FOR (int t = 0; t < count.value; ++t) store(totals + t * width + i, tile[t][0]);
     }
   });
-  for (Size t = 0; t < tokens; ++t) slab.finish(begin + t, totals + t * width);
+  for (Size t = 0; t < tokens; ++t) slab.finish(begin + t, steps[t], totals + t * width);
 }
 
 // Some tokens, packed for the outer tile.
@@ -174,6 +222,7 @@ struct Block {
   Size begin, tokens, groups;
   const Vec* packed;
   Size stride;
+  const float* steps;
 };
 
 // totals[group][row] += the slab's rows · the block's tokens, over inputs [begin, begin + n).
@@ -220,8 +269,8 @@ void project_many(const Projection& job, const Slab<T>& slab, const Block& block
   for (Size g = 0; g < block.groups; ++g) {
     unpack_group(totals + g * width, width,
                  [&](int t, Size i, Vec y) INLINED { store(by_token + t * padded + i, y); });
-    for (Size t = 0; t < min(kLanes, block.tokens - g * kLanes); ++t)
-      slab.finish(block.begin + g * kLanes + t, by_token + t * padded);
+    for (Size t = g * kLanes; t < min((g + 1) * kLanes, block.tokens); ++t)
+      slab.finish(block.begin + t, block.steps[t], by_token + t % kLanes * padded);
   }
 }
 
@@ -229,23 +278,27 @@ template <class T>
 void project_as(const Projection& job, int threads) {
   const Size tokens = job.x.rows, n = job.x.columns;
   threads = threads_for(tokens * n * job.out.columns, threads);
-  const auto few = job.invariant ? project_few_in_order<T> : project_few<T>;
-  if (tokens <= (job.invariant ? kRowTokens : kFewTokens))
+  const bool in_order = job.invariant && !kInt8<T>;  // sums of integers are the same in any order
+  const auto few = in_order ? project_few_in_order<T> : project_few<T>;
+  if (tokens <= (in_order ? kRowTokens : kFewTokens))
     return each_slab<T>(job, threads, kDotSlab, [&](const Slab<T>& slab) { few(job, slab, 0); });
 
-  const Size rest = tokens % kLanes, odd = rest <= (job.invariant ? kRowTokens : kOddTokens) ? rest : 0;
+  const Size rest = tokens % kLanes, odd = rest <= (in_order ? kRowTokens : kOddTokens) ? rest : 0;
   const Size grouped = tokens - odd;
   const Size per_block = round_up(even_part(grouped, kBlockTokens), kLanes * kOuterGroups);
   const Size stride = ceil_div(n, kPerVec<T>) * kLanes;
   Scratch<Vec> packed(per_block / kLanes * stride);
+  Scratch<float> steps(per_block);
   for (Size begin = 0; begin < grouped; begin += per_block) {
     const Size count = min(per_block, grouped - begin);
-    const Block block{begin, count, ceil_div(count, kLanes), packed, stride};
+    const Block block{begin, count, ceil_div(count, kLanes), packed, stride, steps};
     parallel_for(threads, block.groups, [&](Size g) {
       const Size members = min(kLanes, count - g * kLanes);
-      Scratch<T> spare(kLanes * n);
-      const T* rows[kLanes] = {};
-      for (Size t = 0; t < members; ++t) rows[t] = input<T>(job, begin + g * kLanes + t, spare + t * n);
+      using Value = typename Operand<T>::Value;
+      Scratch<Value> spare(kLanes * n);
+      const Value* rows[kLanes] = {};
+      for (Size t = 0; t < members; ++t)
+        rows[t] = input<T>(job, begin + g * kLanes + t, spare + t * n, steps[g * kLanes + t]);
       pack_group<T>([&](int t) { return rows[t]; }, members, n, packed + g * stride);
     });
     each_slab<T>(job, threads, kOuterSlab, [&](const Slab<T>& slab) {
@@ -258,7 +311,9 @@ void project_as(const Projection& job, int threads) {
 }  // namespace
 
 void project(const Projection& job, int threads) {
-  (job.linears->weight.dtype == Dtype::bfloat16 ? project_as<bf16> : project_as<float>)(job, threads);
+  const Dtype dtype = job.linears->weight.dtype;
+  if (dtype == Dtype::int8) return project_as<int8_t>(job, threads);
+  (dtype == Dtype::bfloat16 ? project_as<bf16> : project_as<float>)(job, threads);
 }
 
 }  // namespace contrafuse::ISA

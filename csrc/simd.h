@@ -123,6 +123,12 @@ ALWAYS_INLINE Vec load(const f16* from, Size n = kLanes) {
   return Vec(Bits(size < 0x400 ? Ints(subnormal) : normal) | (x & 0x8000) << 16);
 }
 
+ALWAYS_INLINE Vec load(const int8_t* from, Size n = kLanes) {
+  Ints x = {};
+  for (int i = 0; i < min(n, kLanes); ++i) x[i] = from[i];
+  return __builtin_convertvector(x, Vec);
+}
+
 ALWAYS_INLINE void store(float* to, Vec x, Size n = kLanes) { write(to, x, n); }
 
 // Rounds to the nearest, ties to even.

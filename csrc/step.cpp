@@ -32,6 +32,7 @@ template <class Body>
 auto with_row(const Array& array, Size row, Size layer, const Body& body) {
   if (array.dtype == Dtype::bfloat16) return body(row_of<const bf16>(array, row, layer));
   if (array.dtype == Dtype::float16) return body(row_of<const f16>(array, row, layer));
+  if (array.dtype == Dtype::int8) return body(row_of<const int8_t>(array, row, layer));
   return body(row_of<const float>(array, row, layer));
 }
 
@@ -82,7 +83,9 @@ void read_lens(const Step& job, Size main, const float* layers, Size depth, cons
   for (Size i = 0; i < count; ++i) {
     widen(job.head, keywords[i], 0, weights);
     const float bias = job.head_bias.data ? element(job.head_bias, keywords[i]) : 0;
-    for (Size j = 0; j < depth; ++j) out[j * count + i] = dot(states + j * hidden, weights, hidden) + bias;
+    const float scale = job.head_scale.data ? element(job.head_scale, keywords[i]) : 1;
+    for (Size j = 0; j < depth; ++j)
+      out[j * count + i] = dot(states + j * hidden, weights, hidden) * scale + bias;
   }
 }
 

@@ -1,10 +1,11 @@
 // The register tiles that every matrix product here is made of. All read the left matrix by rows, where
-// it lies, so weights and the KV pool are never repacked. Sums are float32.
+// it lies, so weights and the KV pool are never repacked. Sums are float32, or int32 for int8 weights.
 //
-// Operands are 32-bit *words*: two adjacent bfloat16 where the processor multiplies those, else a float.
+// Operands are 32-bit *words*: two adjacent bfloat16 where the processor multiplies those, two adjacent int16
+// for int8 weights, and otherwise a float.
 #pragma once
 
-#include "simd.h"
+#include "int8.h"
 
 namespace contrafuse::ISA {
 namespace {
@@ -21,6 +22,16 @@ struct Word<bf16> {
 };
 #endif
 
+template <>
+struct Word<int16_t> {
+  using Part = int16_t;
+};
+
+template <>
+struct Word<int8_t> : Word<int16_t> {};
+
+template <class T>
+constexpr bool kInt8 = sizeof(T) == 1;
 template <class T>
 using Part = typename Word<T>::Part;
 template <class T>
@@ -30,7 +41,9 @@ constexpr int kPerVec = kLanes * kPerWord<T>;
 
 template <class T>
 ALWAYS_INLINE Vec load_words(const T* from, Size n = kPerVec<T>) {
-  if constexpr (kPerWord<T> == 2)
+  if constexpr (kInt8<T>)
+    return load_pairs(from, n);
+  else if constexpr (kPerWord<T> == 2)
     return read<Vec>(from, n);
   else
     return load(from, n);
@@ -44,6 +57,7 @@ ALWAYS_INLINE Vec splat_word(const void* words, Size i) {
 
 template <class T>
 ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec total) {
+  if constexpr (kInt8<T>) return multiply_add_pairs(a, b, total);
 #ifdef __AVX512BF16__
   if constexpr (kPerWord<T> == 2) return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b));
 #endif
@@ -132,8 +146,10 @@ ALWAYS_INLINE void dot_tile(const T* const* rows, const Vec* x, Size n, float (*
   constexpr int size = Tokens * kDotRows, count = min(size, kLanes);
   Vec flat[size];
   UNROLLED_FOR (int j = 0; j < size; ++j) flat[j] = totals[j / kDotRows][j % kDotRows];
-  store(out[0], sums<count>(flat), count);
-  if constexpr (size > count) store(out[count / kDotRows], sums<size - count>(flat + count), size - count);
+  const auto add = [](Vec a, Vec b) INLINED { return kInt8<T> ? Vec(Bits(a) + Bits(b)) : a + b; };
+  store(out[0], reduce<count>(flat, add), count);
+  if constexpr (size > count)
+    store(out[count / kDotRows], reduce<size - count>(flat + count, add), size - count);
 }
 
 // The outer tile, for many tokens: each lane is a token, kLanes of them make a group, and words of the left

@@ -16,6 +16,7 @@ from .errors import InputError
 from .methods.parameters import Count, Range, Share, check
 from .methods.plan import Context, Method, Plan
 from .methods.registry import AnyMethod, MethodLike, resolve
+from .ops.contract import LONGEST_DRAFT
 from .ops.select import BackendName
 from .prompts.sources import Chat, Tokens
 from .runtime.candidates import Candidates
@@ -29,7 +30,7 @@ from .runtime.options import GenerationOptions
 from .runtime.outputs import generate_output
 from .runtime.reply import Choice, Reply
 from .runtime.tasks import Messages, Task, TaskReader, jobs_for_tokens, refuse_generation_options
-from .workers.select import RunnerName
+from .workers.select import Quantization, RunnerName, WorkerSettings
 
 __all__ = ["BranchPrompt", "Engine", "Task"]
 
@@ -57,15 +58,18 @@ class Engine:
         runner: RunnerName = "auto",
         cache_bytes: int | None = None,
         max_batch: int = 32,
+        quantize: Quantization = None,
+        draft_tokens: int = LONGEST_DRAFT,
         frozen: bool = False,
     ) -> None:
         """`frozen` promises that the model will not change, so that calls need not read its weights."""
-        check("runner", runner, RunnerName)
-        check("cache_bytes", cache_bytes, Annotated[int, Range(0)] | None)
+        settings = WorkerSettings(backend, runner, cache_bytes, quantize)
+        check("draft_tokens", draft_tokens, Annotated[int, Range(0)])
         check("max_batch", max_batch, Count)
         check("frozen", frozen, bool)
         self.model, self.processor = loading.unwrap(model), processor
-        self._settings = backend, runner, cache_bytes, max_batch, frozen
+        self.quantize = quantize
+        self._settings = settings, max_batch, draft_tokens, frozen
         self._core = EngineCore(self.model, *self._settings)
 
     @classmethod
@@ -77,10 +81,12 @@ class Engine:
         device: str | torch.device | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        quantize: Quantization = None,
         **settings: Any,
     ) -> Self:
         """Loads on CUDA if there is one, in the checkpoint's dtype unless that is slow on this CPU."""
-        return cls(*loading.load(name, dtype, device, revision, trust_remote_code), **settings)
+        model, processor = loading.load(name, dtype, device, revision, trust_remote_code, quantize)
+        return cls(model, processor, quantize=quantize, **settings)
 
     @property
     def backend(self) -> str:
@@ -95,7 +101,7 @@ class Engine:
         return self._described().reason
 
     def clear_cache(self) -> None:
-        """Forgets pixels, image features and KV. Requests that are under way compute theirs again."""
+        """Forgets pixels, image features, KV and earlier answers. Running requests compute theirs again."""
         self._current().clear()
 
     def generate(

@@ -8,8 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationMixin
 
 from .errors import InputError
+from .methods.parameters import check
 from .ops.select import cpu_has_bfloat16
 from .runtime.forking import require_safe_process
+from .workers.select import Quantization, quantized
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -20,10 +22,12 @@ def load(
     device: str | torch.device | None,
     revision: str | None,
     remote: bool,
+    quantize: Quantization = None,
 ) -> tuple[Any, Any]:
     """The model and its processor."""
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(_DTYPES)}")
+    check("quantize", quantize, Quantization)
     device = device_named(device)
     require_safe_process(device)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": remote}
@@ -33,6 +37,8 @@ def load(
         model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **source)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load {name!r} as an image-text model: {_first_line(error)}") from error
+    if quantize:  # before the move, so that the device never holds the originals
+        model = quantized(model, device)
     if device.type == "cpu":
         move_to_huge_pages(model)
     return model.to(device), processor

@@ -23,6 +23,14 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def widen(weights, dtype: tl.constexpr):
+    """Turns int8 weights into `dtype`, which holds them exactly. Others have that dtype already."""
+    if weights.dtype == tl.int8:
+        weights = narrow(weights.to(tl.float32), dtype)
+    return weights
+
+
+@triton.jit
 def dot(a, b, total=None):
     """total + a @ b in float32, never through TF32."""
     if INTERPRETED:

@@ -117,6 +117,7 @@ class Experiment(Generic[AnyCase]):
             "model": settings.model,
             "revision": settings.revision,
             "requested_dtype": settings.dtype,
+            "quantize": settings.quantize,
             "processor": flags.keywords(settings.processor),
             **self.facts,
             "max_new_tokens": self.max_new_tokens,

@@ -25,6 +25,7 @@ Revision = Annotated[str | None, Option(help="A branch, tag or commit of the mod
 Dtype = Annotated[
     str | None, Option(help="float32, bfloat16 or float16. Default: what is fast on the device.")
 ]
+Quantize = Annotated[str | None, Option(help="int8 for 8-bit weights, which are faster and nearly as exact.")]
 Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
 BackendFlag = Annotated[str, Option("--backend", help="auto, triton, native or torch.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code from the model's repository.")]

@@ -47,6 +47,7 @@ class ModelOptions:
     revision: flags.Revision = None
     processor: flags.Processor = None
     dtype: flags.Dtype = None
+    quantize: flags.Quantize = None
     device: flags.Device = None
     backend: flags.BackendFlag = "auto"
     trust_remote_code: flags.TrustRemoteCode = False

@@ -60,6 +60,7 @@ def run(
         "model": source.model,
         "revision": source.revision,
         "dtype": source.dtype,
+        "quantize": source.quantize,
         "method": describe(resolved),
         "seed": seed,
         "system": answer.system,

@@ -46,6 +46,8 @@ class Answering:
     ) -> None:
         self._engine, self._options, self._more = engine, options, more
         self._loaded: dict[str, Any] = identify(engine.model, revision)
+        if engine.quantize:  # A wrapped model's own weights do not show it.
+            self._loaded["quantize"] = engine.quantize
         self._checkpoint = cache(partial(checkpoint_id, engine.model))
 
     def __call__(self, groups: Iterable[Group]) -> Generator[Answer, None, None]:

@@ -20,7 +20,10 @@ from ..methods.registry import literal, parse
 from ..prompts.messages import with_system
 from ..runtime.reply import Reply
 
-_LOADING = ("revision", "dtype", "trust_remote_code", "backend", "runner", "cache_bytes", "max_batch")
+_LOADING = (
+    *("revision", "dtype", "quantize", "trust_remote_code"),
+    *("backend", "runner", "cache_bytes", "max_batch", "draft_tokens"),
+)
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 _DECODING = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", "num_beams")
 # lmms-eval gives this `until` to every task that sets none, and its own transformers model ignores it.

@@ -4,6 +4,7 @@ Each takes its op's arguments and raises a `ValueError` that names the first one
 """
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 def check_norm_project(stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> None:
     if not linears:
         raise ValueError("linears is empty; give at least one")
-    op = _Op("linears[0].weight", linears[0].weight)
+    op = _Op.of("linears[0]", linears[0])
     tokens, hidden = op.expect("stream", stream, (None, None), torch.float32)
     op.norm("norm", norm, hidden)
     outputs = sum(op.linear(f"linears[{i}]", linear, None, hidden) for i, linear in enumerate(linears))
@@ -24,16 +25,16 @@ def check_norm_project(stream: Tensor, norm: Norm, linears: Sequence[Linear], ou
 
 
 def check_linear(x: Tensor, linear: Linear) -> None:
-    _Op("linear.weight", linear.weight).product(x, linear)
+    _Op.of("linear", linear).product(x, linear)
 
 
 def check_project_add(x: Tensor, linear: Linear, stream: Tensor) -> None:
-    op = _Op("linear.weight", linear.weight)
+    op = _Op.of("linear", linear)
     op.expect("stream", stream, op.product(x, linear), torch.float32)
 
 
 def check_norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> None:
-    op = _Op("gate.weight", gate.weight)
+    op = _Op.of("gate", gate)
     tokens, hidden = op.expect("stream", stream, (None, None), torch.float32)
     op.norm("norm", norm, hidden)
     inner = op.linear("gate", gate, None, hidden)
@@ -75,10 +76,16 @@ def check_attend_edited(
 class _Op:
     """Takes the model's dtype and device from one tensor, and holds an op's other tensors to them."""
 
-    def __init__(self, name: str, first: Tensor) -> None:
+    def __init__(self, name: str, first: Tensor, int8: bool = False) -> None:
         if first.dtype not in MODEL_DTYPES:
             raise ValueError(f"{name} is {first.dtype}; give float32, bfloat16 or float16")
-        self.dtype, self.device = first.dtype, first.device
+        self.dtype, self.device, self.int8 = first.dtype, first.device, int8
+
+    @classmethod
+    def of(cls, name: str, first: Linear) -> Self:
+        if first.scale is None:
+            return cls(f"{name}.weight", first.weight)
+        return cls(f"{name}.scale", first.scale, int8=True)
 
     def expect(self, name: str, x: Tensor, shape: tuple[int | None, ...], *dtypes: torch.dtype) -> torch.Size:
         """Returns the shape of `x`. None in `shape` stands for any size but 0."""
@@ -106,7 +113,12 @@ class _Op:
 
     def linear(self, name: str, linear: Linear, outputs: int | None, inputs: int) -> int:
         """Returns its number of outputs."""
-        outputs, _ = self.expect(f"{name}.weight", linear.weight, (outputs, inputs), self.dtype)
+        if (linear.scale is not None) != self.int8:
+            raise ValueError(f"{name}.scale must be given for all of an op's linears, or for none")
+        stored = torch.int8 if self.int8 else self.dtype
+        outputs, _ = self.expect(f"{name}.weight", linear.weight, (outputs, inputs), stored)
+        if linear.scale is not None:
+            self.expect(f"{name}.scale", linear.scale, (outputs,), self.dtype)
         if linear.bias is not None:
             self.expect(f"{name}.bias", linear.bias, (outputs,), self.dtype)
         return outputs

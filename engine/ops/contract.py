@@ -23,6 +23,14 @@ class Linear(NamedTuple):
     weight: Tensor
     """[outputs, inputs]: the model's own tensor."""
     bias: Tensor | None = None
+    scale: Tensor | None = None
+    """[outputs]. If it is given, `weight` is int8, and each of its rows stands for itself times its scale.
+    The linears of one op are all int8 or none, and a backend may round their input to 16-bit integers."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's dtype."""
+        return (self.weight if self.scale is None else self.scale).dtype
 
 
 class Norm(NamedTuple):
@@ -100,7 +108,7 @@ Checksum = Callable[[Sequence[Region]], Tensor]
 chosen by the device and not by the backend."""
 
 
-TowerLinear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+TowerLinear = Callable[[Tensor, Linear], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +118,7 @@ class TowerOps:
     dtypes: tuple[torch.dtype, ...]
     """Those that `attend` and `activate` take."""
     linears: Mapping[torch.dtype, TowerLinear]
-    """`F.linear`, for the dtypes in which it is faster than torch's."""
+    """linear(x), for the dtypes of weights with which it is faster than the torch definition."""
     attend: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     """softmax(scale · q · kᵀ) · v, from [batch, heads, tokens, ·] to [batch, tokens, heads, ·]."""
     activate: Callable[[Tensor, float, float], Tensor]
@@ -145,11 +153,15 @@ class Backend:
     invariant: "Backend | None" = None
     """The same ops in a form that gives a token the same bits however its branch is cut into passes, whatever
     shares the pass, and on any number of threads. It is slower on few tokens, so it is meant for prefills."""
+    invariant_tokens: int = 0
+    """These ops too give a token the same bits in any pass of up to so many tokens, if no span is longer than
+    a token and its longest draft."""
     tower: TowerOps | None = None
 
 
 STATIC_TOKENS = 128
 """Passes of up to this many tokens run on static buffers; larger ones are prefills."""
+LONGEST_DRAFT = 7
 
 
 def bucket(size: int, backend: Backend) -> int:

@@ -20,7 +20,7 @@ from .contract import Attention, Backend, Edits, Launch, Linear, Norm, Packing, 
 from .torch_checksum import keys_on
 
 DTYPES = (torch.float32, torch.bfloat16)
-"""Of the models that the decoder ops, `full_attention`, `linear` and `activate` take."""
+"""Of the models that the decoder ops, `full_attention`, `project` and `activate` take."""
 
 
 def instruction_sets() -> list[str]:
@@ -32,7 +32,9 @@ def backend(instruction_set: str | None = None) -> Backend:
     """The ops on one instruction set: by default the best."""
     chosen = _choose(instruction_set)
     invariant = _backend(_Form(chosen, invariant=True))
-    return replace(_backend(_Form(chosen)), invariant=invariant, tower=_tower_ops(chosen))
+    return replace(
+        _backend(_Form(chosen)), invariant=invariant, invariant_tokens=13, tower=_tower_ops(chosen)
+    )
 
 
 def full_attention(
@@ -59,14 +61,12 @@ def full_attention(
     return out
 
 
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, instruction_set: str | None = None
-) -> Tensor:
-    """`F.linear` without gradients."""
+def project(x: Tensor, linear: Linear, instruction_set: str | None = None) -> Tensor:
+    """linear(x) without gradients, for x of any number of axes."""
     rows = x[None].flatten(0, -2).contiguous() if x.ndim else x
-    checks.check_linear(rows, Linear(weight, bias))
-    out = rows.new_empty(len(rows), len(weight))
-    _project(_Form(_choose(instruction_set)), "store", rows, None, [Linear(weight, bias)], out)()
+    checks.check_linear(rows, linear)
+    out = rows.new_empty(len(rows), len(linear.weight))
+    _project(_Form(_choose(instruction_set)), "store", rows, None, [linear], out)()
     return out.view(*x.shape[:-1], -1)
 
 
@@ -117,20 +117,23 @@ def _tower_ops(isa: str) -> TowerOps:
         linears[torch.float32] = _onednn_linear
     # Without instructions for bfloat16, torch's is several times slower. With them, it is a little ahead.
     if isa not in ("portable", "avx512bf16"):
-        linears[torch.bfloat16] = partial(linear, instruction_set=isa)
+        linears[torch.bfloat16] = partial(project, instruction_set=isa)
+    amx = torch.cpu.get_capabilities().get("amx_bf16")
+    if isa != "portable" and not amx:
+        linears[torch.int8] = partial(project, instruction_set=isa)
     return TowerOps(
         DTYPES,
         linears,
         attend=partial(full_attention, instruction_set=isa),
         activate=partial(activate, instruction_set=isa),
         # One tile's activations stay in cache. Only AMX gains more from a longer product.
-        tiles_together=None if torch.cpu.get_capabilities().get("amx_bf16") else 1,
+        tiles_together=None if amx else 1,
     )
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_linear(x: Tensor, linear: Linear) -> Tensor:
     """In float32 torch would call MKL, which is a tenth slower on AMD processors."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+    return torch.ops.mkldnn._linear_pointwise(x, linear.weight, linear.bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 def _norm_project(form: _Form, stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> Launch:
@@ -151,7 +154,7 @@ def _norm_gate(form: _Form, stream: Tensor, norm: Norm, gate: Linear, up: Linear
 def _project(
     form: _Form, finish: str, x: Tensor, norm: Norm | None, linears: Sequence[Linear], out: Tensor
 ) -> Launch:
-    _check_dtype("the weight", linears[0].weight)
+    _check_dtype("the weight", linears[0])
     parameters = _views(*(parameter for linear in linears for parameter in linear))
     operands = _views(finish, x, *(norm or _NO_NORM), parameters, out, form.invariant)
     return _cpu.bind("project", form.isa, torch.get_num_threads, operands)
@@ -192,9 +195,9 @@ def _step(
     record: Tensor,
 ) -> Launch:
     check_step(main, others, rules, lens, scores, record)
-    reader: tuple[object, ...] = (None, None, None, *_NO_NORM)
+    reader: tuple[object, ...] = (None, None, None, None, *_NO_NORM)
     if lens is not None and rules.extent.layers:
-        reader = (lens.states, lens.head, lens.head_bias, lens.norm_weight, lens.norm_eps)
+        reader = (lens.states, lens.head, lens.head_bias, lens.head_scale, lens.norm_weight, lens.norm_eps)
     operands = _views(main, others, rules.table, rules.layers_at, *reader, scores, record)
     return _cpu.bind("step", isa, torch.get_num_threads, operands)
 
@@ -210,7 +213,7 @@ def _choose(instruction_set: str | None) -> str:
     return instruction_set or available[0]
 
 
-def _check_dtype(name: str, x: Tensor) -> None:
+def _check_dtype(name: str, x: Tensor | Linear) -> None:
     if x.dtype not in DTYPES:
         raise ValueError(f"{name} is {x.dtype}; use bfloat16 or float32, or the torch backend")
 

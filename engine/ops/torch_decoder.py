@@ -25,18 +25,23 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(x.float(), norm.weight.shape, eps=norm.eps) * norm.weight
 
 
+def project(x: Tensor, linear: Linear) -> Tensor:
+    weight, bias, scale = linear
+    return F.linear(x, weight if scale is None else weight * scale[:, None], bias)
+
+
 def norm_project(stream: Tensor, norm: Norm, linears: Sequence[Linear], out: Tensor) -> None:
-    hidden = normalize(stream, norm).to(linears[0].weight.dtype)
-    torch.cat([F.linear(hidden, *linear) for linear in linears], dim=1, out=out)
+    hidden = normalize(stream, norm).to(linears[0].dtype)
+    torch.cat([project(hidden, linear) for linear in linears], dim=1, out=out)
 
 
 def project_add(x: Tensor, linear: Linear, stream: Tensor) -> None:
-    stream += F.linear(x, *linear)
+    stream += project(x, linear)
 
 
 def norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> None:
     hidden = normalize(stream, norm).to(out.dtype)
-    torch.mul(F.silu(F.linear(hidden, *gate)), F.linear(hidden, *up), out=out)
+    torch.mul(F.silu(project(hidden, gate)), project(hidden, up), out=out)
 
 
 def attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:

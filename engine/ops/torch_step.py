@@ -96,6 +96,8 @@ def keyword_probabilities(z: Tensor, rules: Rules, lens: Lens) -> tuple[Tensor, 
         if lens.norm_weight is not None:
             states = normalize(states, Norm(lens.norm_weight, lens.norm_eps))
         logits = states @ lens.head[keywords].float().mT
+        if lens.head_scale is not None:
+            logits = logits * lens.head_scale[keywords].float()[:, None]
         if lens.head_bias is not None:
             logits = logits + lens.head_bias[keywords].float()[:, None]
     logits = logits / table[:, Column.KEYWORD_TEMPERATURE, None, None]

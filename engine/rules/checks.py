@@ -56,10 +56,13 @@ def _check_lens(lens: Lens, vocabulary: int, device: torch.device) -> None:
     _check("lens.states", lens.states, (None, None, vocabulary if lens.head is None else None), device, True)
     hidden = lens.states.shape[2]
     if lens.head is None:
-        if lens.head_bias is not None or lens.norm_weight is not None:
-            raise ValueError("lens has a bias or a norm but no head; pass the head, or logits alone")
+        if any(part is not None for part in (lens.head_bias, lens.norm_weight, lens.head_scale)):
+            raise ValueError("lens has a scale, a bias or a norm but no head; pass the head, or logits alone")
         return
-    _check("lens.head", lens.head, (vocabulary, hidden), device)
+    stored = _FLOATS if lens.head_scale is None else (torch.int8,)
+    _check("lens.head", lens.head, (vocabulary, hidden), device, dtypes=stored)
+    if lens.head_scale is not None:
+        _check("lens.head_scale", lens.head_scale, (vocabulary,), device)
     if lens.head_bias is not None:
         _check("lens.head_bias", lens.head_bias, (vocabulary,), device)
     if lens.norm_weight is not None:

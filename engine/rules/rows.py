@@ -66,6 +66,8 @@ class Lens:
     norm_weight: Tensor | None = None
     """[hidden]: the final RMS norm. None if `states` are normalised already."""
     norm_eps: float = 1e-6
+    head_scale: Tensor | None = None
+    """[vocabulary]. If it is given, `head` is int8, and each row stands for itself times its scale."""
 
 
 class Decision(NamedTuple):

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from ..errors import InputError
-from ..ops.select import BackendName
 from ..prompts.reader import Reader
 from ..workers.fingerprint import ModelWatcher
 from ..workers.model_view import input_device
-from ..workers.select import RunnerName, default_cache_bytes, select_worker
+from ..workers.select import WorkerSettings, default_cache_bytes, select_worker
 from ..workers.worker import Worker
 from .driver import Driver
 from .forking import require_safe_process
@@ -28,24 +27,18 @@ class EngineCore:
     """Belongs to one model in one process."""
 
     def __init__(
-        self,
-        model: Any,
-        backend: BackendName,
-        runner: RunnerName,
-        cache_bytes: int | None,
-        max_batch: int,
-        frozen: bool,
+        self, model: Any, settings: WorkerSettings, max_batch: int, draft_tokens: int, frozen: bool
     ) -> None:
         self.model, self.process = model, os.getpid()
         require_safe_process(input_device(model))
-        self._settings = backend, runner, cache_bytes
+        self._settings, cache_bytes = settings, settings.cache_bytes
         self._watcher = None if frozen else ModelWatcher(model)
         self._lock, self._stale = threading.Lock(), False
         self._reader: Reader | None = None
         self._pixel_bytes = min(
             default_cache_bytes(torch.device("cpu")) if cache_bytes is None else cache_bytes, _PIXEL_BYTES
         )
-        self.scheduler = Scheduler(*self._build(), max_batch)
+        self.scheduler = Scheduler(*self._build(), max_batch, draft_tokens)
         self.driver = Driver(self.scheduler, input_device(model))
         # A cycle would keep a dropped engine's KV and weights on the device until the next collection.
         core = weakref.ref(self)
@@ -91,7 +84,7 @@ class EngineCore:
 
     def _build(self) -> tuple[Worker, Sampler]:
         self.limits = ModelLimits.of(self.model)
-        worker, self.reason, self._ladder = select_worker(self.model, *self._settings, self.limits.vocabulary)
+        worker, self.reason, self._ladder = select_worker(self.model, self._settings, self.limits.vocabulary)
         backend = self._ladder.backend
         self.backend = backend.name
         return worker, Sampler(backend, input_device(self.model), self.limits.vocabulary)

@@ -14,6 +14,7 @@ from ..prompts.sources import Source
 from ..workers.forward_batch import Output
 from ..workers.worker import Capabilities, Usage
 from .detokenizer import Detokenizer
+from .drafts import Drafter, History
 from .job import Branch, Job
 from .limits import ModelLimits
 from .options import GenerationOptions
@@ -76,6 +77,11 @@ class Generation(Job):
         self._texts = {request: Detokenizer(options.tokenizer) for request in self.requests}
         # The caller's own criteria and processors may depend on what its streamer has seen.
         self.notifies_at_once = bool(options.callbacks.keys() - {"streamer"})
+        # Rows in lockstep would all have to guess right, and a caller's processors may forbid any guess.
+        steered = options.callbacks.keys() & {"logits_processor", "prefix_allowed_tokens_fn"}
+        self._drafter = (
+            None if steered or len(ids) > 1 else Drafter(branches[0].prompt.ids, limits.image_token)
+        )
 
     @property
     def generations(self) -> Sequence["Generation"]:
@@ -90,6 +96,13 @@ class Generation(Job):
         for request in self.scheduled:
             request.scheduled = request.due(worker.packs_branches)
         return [branch for request in self.scheduled for branch in request.scheduled]
+
+    def draft(self, history: History | None, most: int, least: float) -> list[int]:
+        request = self.requests[0]
+        if not self._drafter or request.awaits_probes:
+            return []
+        most = min(most, request.max_new - len(request.steps) - 1)
+        return self._drafter.propose(request.main.tokens, history, most, least)
 
     def pick(self, logits: Tensor, contrasted: Tensor | None, unmasked: Tensor | None) -> Tensor | None:
         """Returns each row's token and plain token, as [rows, 2] on the device."""

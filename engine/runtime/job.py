@@ -13,6 +13,7 @@ from ..prompts.prompt import Prompt
 from ..rules import AttentionEdit
 from ..workers.forward_batch import Features, Output
 from ..workers.worker import Capabilities, Usage
+from .drafts import History
 from .reply import Step
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class Branch:
     """Its number in the worker, or 0 while it has no KV."""
     cached: int = 0
     slots: list[int] = field(default_factory=list)
+    draft: list[int] = field(default_factory=list)
+    """Guesses at its next tokens, which the current pass reads too. Each is cached once it proves right."""
     features: Features | None = None
     prefilling: bool = True
     """Whether it has yet to give logits since it started."""
@@ -96,6 +99,10 @@ class Job(ABC):
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             # The frames hold the very tensors that a retry needs memory for.
             traceback.clear_frames(error.__traceback__)
+
+    def draft(self, history: History | None, most: int, least: float) -> list[int]:
+        """Guesses up to `most` tokens to follow its due branches, each with a probability of `least`."""
+        return []
 
     @abstractmethod
     def due(self, worker: Capabilities) -> list[Branch]:

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from itertools import count, pairwise
 
 from ..errors import NotFiniteError
-from ..workers.forward_batch import ForwardBatch, NewBranch, Span
+from ..workers.forward_batch import ForwardBatch, NewBranch, Output, Span
 from ..workers.worker import Usage, Worker
 from .job import Branch, Job
 from .kv_cache import kv_cache_for
 from .sampler import Sampler
+from .speculation import Speculation
 
 
 @dataclass
@@ -40,8 +41,9 @@ class Scheduler:
     the youngest is preempted: it gives up its KV, and computes it again when there is space.
     """
 
-    def __init__(self, worker: Worker, sampler: Sampler, max_batch: int) -> None:
+    def __init__(self, worker: Worker, sampler: Sampler, max_batch: int, draft_tokens: int = 0) -> None:
         self.worker, self.sampler, self.max_batch = worker, sampler, max_batch
+        self._speculation = Speculation(draft_tokens)
         self.cache = kv_cache_for(worker.capabilities)
         self.rescue: Callable[[Exception], bool] = lambda error: False
         """Takes a failed pass's error, and returns whether it has moved the jobs to another worker."""
@@ -67,8 +69,8 @@ class Scheduler:
         self._admit()
         schedule, output = self._schedule(), None
         try:
-            if schedule.starts:
-                batch = self._batch(schedule)
+            batch = self._batch(schedule)
+            if batch.spans:
                 stage = self.sampler.prepare(schedule.ready, batch)
                 try:
                     output = self.worker.run(batch, stage)
@@ -78,18 +80,15 @@ class Scheduler:
                     raise
                 if output and stage:
                     self.sampler.sample(schedule.ready, stage, output)
+            for usage in schedule.starting.values():
+                usage.startup_seconds += time.perf_counter() - began
+            if output:
+                self._advance(schedule.ready, batch, output)
         except Exception as error:
-            self._recover(list(schedule.jobs), error)
+            self._recover([job for job in schedule.jobs if not job.finished], error)
             return ended + self.retire()
-        for usage in schedule.starting.values():
-            usage.startup_seconds += time.perf_counter() - began
-        for job in schedule.ready:
-            assert output
-            try:
-                if not job.error:
-                    job.update(output)
-            except Exception as error:  # a fault in a caller's own code ends that caller's job alone
-                job.fail(error)
+        for branch in schedule.starts:
+            branch.draft = []
         if any(isinstance(job.error, NotFiniteError) for job in schedule.ready):
             self.clear()  # attention can spread a NaN to the earlier tokens that others share
         return ended + self.retire()
@@ -102,6 +101,7 @@ class Scheduler:
                 self.waiting.remove(job := self._aborted.popleft())
                 ended.append(job)
         for job in ended:
+            self._speculation.remember(job)
             job.keep([])
             job.done = True
         for job in self.running:
@@ -115,8 +115,9 @@ class Scheduler:
         return ended
 
     def clear(self) -> None:
-        """Forgets all KV and image features. Running jobs compute theirs again."""
+        """Forgets all KV, image features and earlier answers. Running jobs compute theirs again."""
         self._restart()
+        self._speculation.clear()
         self.worker.clear()
 
     def replace(self, worker: Worker, sampler: Sampler) -> None:
@@ -131,6 +132,20 @@ class Scheduler:
         for job in self.running:
             job.fail(error)
         return self.retire()
+
+    def _advance(self, jobs: list[Job], batch: ForwardBatch, output: Output) -> None:
+        """Ends the jobs' steps. One whose draft was right takes its next step from the same pass."""
+        while jobs:
+            for job in jobs:
+                try:
+                    if not job.error:
+                        job.update(output)
+                except Exception as error:  # a fault in a caller's own code ends that caller's job alone
+                    job.fail(error)
+            jobs = [job for job in jobs if self._speculation.accept(job, self.worker.capabilities)]
+            if stage := self.sampler.prepare(jobs, batch):
+                stage.bind(output)()
+                self.sampler.sample(jobs, stage, output)
 
     def _admit(self) -> None:
         running = self.running
@@ -156,6 +171,11 @@ class Scheduler:
                     self._schedule_job(job, schedule)
             except Exception as error:  # its pixels could not be made or encoded
                 job.fail(error)
+        if schedule.ready and not any(schedule.jobs.values()):
+            fed = {branch: branch.cached - start for branch, start in schedule.starts.items()}
+            self._speculation.propose(schedule.ready, fed, len(self.running) + len(self.waiting) == 1, worker)
+            for branch in (branch for branch in fed if branch.draft):
+                self.cache.extend(branch, branch.cached + len(branch.draft))
         return schedule
 
     def _schedule_job(self, job: Job, schedule: _Schedule) -> None:
@@ -246,7 +266,7 @@ class Scheduler:
             spans = _spans(branch, start, self.cache.cuts(branch, start))
             batch.spans += spans
             if spans[-1].rows:
-                branch.row, row = row, row + branch.rows
+                branch.row, row = row, row + branch.rows + len(branch.draft)
                 branch.prefilling = False
             if not self.worker.capabilities.packs_branches or id(branch.usage) not in counted:
                 branch.usage.forward_passes += len(spans)
@@ -269,7 +289,7 @@ class Scheduler:
             if self._started.pop(branch.id, None):
                 self.worker.release(branch.id)
             self._new.pop(branch, None)
-            branch.id, branch.features, branch.prefilling = 0, None, True
+            branch.id, branch.features, branch.prefilling, branch.draft = 0, None, True, []
 
     def _restart(self) -> None:
         """Replaces the KV cache, whatever state it is in, by an empty one within the budget."""
@@ -283,7 +303,7 @@ class Scheduler:
 
 
 def _spans(branch: Branch, start: int, cuts: Mapping[int, bool]) -> list[Span]:
-    """Returns the branch's tokens from `start` to `cached`, cut at these places."""
+    """Returns the branch's tokens from `start` to `cached`, cut at these places, and then its draft."""
     spans, images = [], branch.prompt.image_positions
     ends = sorted(at for at in cuts if start < at < branch.cached)
     for begin, end in pairwise([start, *ends, branch.cached]):
@@ -291,6 +311,8 @@ def _spans(branch: Branch, start: int, cuts: Mapping[int, bool]) -> list[Span]:
         features = branch.features if begin <= (images or [0])[-1] else None
         layers = branch.layers if rows else ()
         tokens = branch.tokens[begin:end]
+        if end == branch.cached:
+            tokens, rows = tokens + branch.draft, rows + len(branch.draft)
         spans.append(
             Span(
                 branch.id,

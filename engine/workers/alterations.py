@@ -17,6 +17,8 @@ from transformers.integrations import hub_kernels
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.import_utils import is_kernels_available
 
+from .int8 import Int8Linear
+
 
 def alteration(model: nn.Module) -> str | None:
     """The first foreign code in the model, in words, or None if there is none."""
@@ -76,7 +78,7 @@ def foreign_code(module: nn.Module) -> str | None:
         if not _has_stock_forward(function):
             return f"has a replaced {name}"
     for code in (type(module), type(module).forward):
-        if not _is_from(code, "torch.nn.", "transformers."):
+        if not _is_from(code, "torch.nn.", "transformers.", Int8Linear.__module__):
             return f"is a {type(module).__name__} with code from {code.__module__}"
     if isinstance(module, PreTrainedModel):
         name = module.config._attn_implementation

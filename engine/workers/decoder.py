@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 
 from ..ops.contract import Linear, Norm
+from ..rules import Lens
+from .int8 import linear_of
 
 
 class Layer(NamedTuple):
@@ -41,31 +43,30 @@ class Decoder:
             rotary=text.rotary_emb,
             layers=tuple(_layer(layer, qk_norm) for layer in text.layers),
             norm=_norm(text.norm),
-            head=_linear(model.lm_head),
+            head=linear_of(model.lm_head),
             head_dim=attention.head_dim,
             kv_heads=attention.k_proj.out_features // attention.head_dim,
             position_axes=position_axes,
         )
+
+    def lens(self, states: Tensor) -> Lens:
+        return Lens(states, self.head.weight, self.head.bias, *self.norm, self.head.scale)
 
 
 def _layer(layer: Any, qk_norm: bool) -> Layer:
     attention, mlp = layer.self_attn, layer.mlp
     return Layer(
         attention_norm=_norm(layer.input_layernorm),
-        qkv=(_linear(attention.q_proj), _linear(attention.k_proj), _linear(attention.v_proj)),
+        qkv=(linear_of(attention.q_proj), linear_of(attention.k_proj), linear_of(attention.v_proj)),
         q_norm=_norm(attention.q_norm) if qk_norm else None,
         k_norm=_norm(attention.k_norm) if qk_norm else None,
         scale=attention.scaling,
-        output=_linear(attention.o_proj),
+        output=linear_of(attention.o_proj),
         mlp_norm=_norm(layer.post_attention_layernorm),
-        gate=_linear(mlp.gate_proj),
-        up=_linear(mlp.up_proj),
-        down=_linear(mlp.down_proj),
+        gate=linear_of(mlp.gate_proj),
+        up=linear_of(mlp.up_proj),
+        down=linear_of(mlp.down_proj),
     )
-
-
-def _linear(module: Any) -> Linear:
-    return Linear(module.weight.detach(), None if module.bias is None else module.bias.detach())
 
 
 def _norm(module: Any) -> Norm:

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from .alterations import alteration
 from .decoder import Decoder
+from .int8 import Int8Linear
 
 
 class Family(NamedTuple):
@@ -79,6 +80,9 @@ def _decoder(model: Any, family: Family) -> Decoder | str:
         return reason
     decoder = Decoder.of(model, _QK_NORM[text.config.model_type], family.position_axes)
     parameters = dict(text.named_parameters()) | dict(model.lm_head.named_parameters("lm_head"))
+    for name, module in [*text.named_modules(), ("lm_head", model.lm_head)]:
+        if type(module) is Int8Linear:  # Its scale has the dtype that its weight stands for.
+            parameters[f"{name}.weight"] = module.scale
     used = tree_leaves((decoder.embedding, decoder.layers, decoder.norm, decoder.head))
     pointers = {tensor.data_ptr() for tensor in used if isinstance(tensor, Tensor)}
     for name, parameter in parameters.items():
@@ -121,7 +125,7 @@ def _unknown_module(model: Any, text: Any) -> str | None:
         if name.endswith("act_fn"):
             known = kind.__name__ in ("SiLU", "SiLUActivation")
         elif name.endswith(("_proj", "lm_head")):
-            known = kind is nn.Linear
+            known = kind is (Int8Linear if type(model.lm_head) is Int8Linear else nn.Linear)
         elif kind is nn.Embedding:
             known = module.max_norm is None
         else:

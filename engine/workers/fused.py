@@ -20,12 +20,17 @@ from .model_view import ModelView
 from .program import Packed
 from .tile_runner import TileRunner
 from .vision import encoder_for
-from .worker import Budget, Capabilities, Stage, Usage, max_rows
+from .worker import Budget, Capabilities, Drafting, Stage, Usage, max_rows
 
 # Running answers pause for two or three tiles of a photograph, which has 13 to 17. With none waiting, the
 # budget only bounds the activations.
 CPU_BUDGETS = Budget(tokens=2048, tiles=17), Budget(tokens=256, tiles=2)
 GPU_BUDGETS = Budget(tokens=2048, tiles=64), Budget(tokens=2048, tiles=3)
+
+# What one more token adds to a decoding pass. A CPU has little arithmetic to spare, and less beside the
+# shorter read of int8 weights. The GPU's share is what a second branch adds on an H100.
+_CPU_TOKEN_COST, _CPU_INT8_TOKEN_COST, _GPU_TOKEN_COST = 0.1, 0.2, 0.04
+_DRAFTING_TOKENS = 16
 
 
 class FusedWorker:
@@ -43,13 +48,20 @@ class FusedWorker:
         self._branches: dict[int, NewBranch] = {}
         self._mapped: dict[int, int] = {}
         """For each branch, how many of its slots the storage's table lists."""
-        rounds = decoder.embedding.dtype != torch.float32
+        rounds = decoder.head.weight.dtype != torch.float32
+        cpu_cost = _CPU_TOKEN_COST if decoder.head.scale is None else _CPU_INT8_TOKEN_COST
         self._invariant = rounds and backend.invariant is not None
         self.capabilities = Capabilities(
             *(CPU_BUDGETS if view.device.type == "cpu" else GPU_BUDGETS),
             max_rows(len(decoder.head.weight)),
             slots=kv_bytes // self._storage.slot_bytes,
             separate_prefill=rounds and not self._invariant,
+            drafting=Drafting(
+                backend.invariant_tokens or _DRAFTING_TOKENS,
+                cpu_cost if view.device.type == "cpu" else _GPU_TOKEN_COST,
+                any_size=not rounds,
+                invariant=bool(backend.invariant_tokens),
+            ),
         )
 
     def positions(self, prompt: Prompt) -> list[list[int]]:

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..ops.contract import Attention, Backend, Launch, Packing, Span, bucket
-from ..rules import Lens
 from .decoder import Decoder
 from .edited_launches import EditedLaunches, EditedSpan
 from .forward_batch import Output
@@ -142,7 +141,7 @@ class Readout:
         self.taps = dict(zip(layers, states, strict=True))
         self.output = Output(
             logits,
-            Lens(states, *decoder.head, *decoder.norm),
+            decoder.lens(states),
             layers,
             states,
             partial(_head, decoder, backend),
@@ -164,5 +163,5 @@ def _head(decoder: Decoder, backend: Backend, states: Tensor, norm: bool) -> Ten
     if norm:
         backend.norm_project(padded, decoder.norm, [decoder.head], logits)()
     else:
-        backend.project_add(padded.to(decoder.head.weight.dtype), decoder.head, logits)()
+        backend.project_add(padded.to(decoder.head.dtype), decoder.head, logits)()
     return logits[: len(states)]

@@ -1,23 +1,42 @@
 """Builds the worker for a model as it is now."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 
+from ..errors import InputError
+from ..methods.parameters import Range, check
 from ..ops.select import BackendName, backends_for
 from .alterations import alteration
+from .decoder import Decoder
 from .fallback import TransformersWorker
 from .families import fused_decoder
 from .feature_cache import FeatureCache
 from .fused import FusedWorker
+from .int8 import int8_twin
 from .ladder import Ladder
-from .model_view import ModelView
+from .model_view import ModelView, input_device
 from .self_check import SelfCheck
 from .tower import accelerated
 from .worker import Worker
 
 RunnerName = Literal["auto", "transformers"]
+Quantization = Literal["int8"] | None
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    backend: BackendName = "auto"
+    runner: RunnerName = "auto"
+    cache_bytes: int | None = None
+    quantize: Quantization = None
+
+    def __post_init__(self) -> None:
+        check("runner", self.runner, RunnerName)
+        check("cache_bytes", self.cache_bytes, Annotated[int, Range(0)] | None)
+        check("quantize", self.quantize, Quantization)
 
 
 class Selection(NamedTuple):
@@ -28,17 +47,20 @@ class Selection(NamedTuple):
     """Its current backend is the worker's."""
 
 
-def select_worker(
-    model: Any, backend_name: BackendName, runner: RunnerName, cache_bytes: int | None, vocabulary: int
-) -> Selection:
-    view = ModelView(model)
-    budget = default_cache_bytes(view.device) if cache_bytes is None else cache_bytes
+def select_worker(model: Any, settings: WorkerSettings, vocabulary: int) -> Selection:
+    device = input_device(model)
     # Foreign code can change what it does between calls, so nothing is kept from one to the next.
     altered = alteration(model)
-    images = FeatureCache(0 if altered else budget // 8, view.device)
-    decoder = fused_decoder(model) if runner == "auto" else "it was asked for"
+    decoder = fused_decoder(model) if settings.runner == "auto" else "it was asked for"
+    if settings.quantize:
+        model = quantized(model, device)
+        if not isinstance(decoder, str):
+            decoder = Decoder.of(model, decoder.layers[0].q_norm is not None, decoder.position_axes)
+    view = ModelView(model)
+    budget = default_cache_bytes(device) if settings.cache_bytes is None else settings.cache_bytes
+    images = FeatureCache(0 if altered else budget // 8, device)
     fused = None if isinstance(decoder, str) else decoder
-    backends = backends_for(backend_name, view.device, view.dtype, fused is not None)
+    backends = backends_for(settings.backend, view.device, view.dtype, fused is not None)
     ladder = Ladder(backends, SelfCheck(view, fused, vocabulary))
     if ladder.backend.tower and not altered:
         view.replace_tower(partial(accelerated, ops=ladder.backend.tower))
@@ -46,6 +68,13 @@ def select_worker(
         return Selection(TransformersWorker(view, images, vocabulary), decoder, ladder)
     worker = FusedWorker(view, decoder, ladder.backend, images, budget - budget // 8)
     return Selection(worker, f"{model.config.model_type} is a family of the fused decoder", ladder)
+
+
+def quantized(model: Any, device: torch.device) -> Any:
+    """Returns the model's int8 twin, to run on this device. On a GPU the tower is bound by arithmetic."""
+    if isinstance(reason := fused_decoder(model), str):
+        raise InputError(f"quantize='int8' needs the fused decoder, but {reason}; leave it out")
+    return int8_twin(model, tower=device.type == "cpu")
 
 
 def default_cache_bytes(device: torch.device) -> int:

@@ -47,6 +47,8 @@ _GAINS = {
     9: {1: (0.0, 1.0), 2: (0.5, 0.5)},
     10: {1: (0.0, -1.0), 2: (1.0, 0.0)},
 }
+_VERIFYING = (3, 6)
+"""These passes read every token, as one with drafts does."""
 _EDITED_TOKENS = 7
 _IMAGES = {1: (*range(3, 70), *range(90, 150)), 2: range(3, 14)}
 _SHARED = 8
@@ -72,8 +74,9 @@ class SelfCheck:
     def __init__(self, view: ModelView, decoder: Decoder | None, vocabulary: int) -> None:
         self._view, self._vocabulary, self.device = view, vocabulary, view.device
         self._decoder = decoder and replace(decoder, layers=(decoder.layers * len(_LAYERS))[: len(_LAYERS)])
-        self._head = (*decoder.head, *decoder.norm) if decoder else _readable_head(view)
-        shapes = tuple(tensor.shape for tensor in tensors_in((self._decoder, self._head)))
+        self._lens = decoder.lens(torch.empty(0)) if decoder else Lens(torch.empty(0), *_readable_head(view))
+        """Each check gives it states."""
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in((self._decoder, self._lens)))
         self.key: Hashable = (view.device, view.dtype, vocabulary, decoder and decoder.head_dim, shapes)
         """Checks with equal keys run the same kernels."""
 
@@ -95,8 +98,8 @@ class SelfCheck:
             values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
             return values.to(self.device, torch.float32 if self._decoder else self._view.dtype)
 
-        head = self._head[0]
-        lens = Lens(noise(len(_LAYERS), 2, self._vocabulary if head is None else head.shape[1]), *self._head)
+        width = self._vocabulary if self._lens.head is None else self._lens.head.shape[1]
+        lens = replace(self._lens, states=noise(len(_LAYERS), 2, width))
         output = Output(3 * noise(2, self._vocabulary), lens, _LAYERS)
         rows = [
             Row(0),
@@ -182,7 +185,9 @@ def _batches(decoder: Decoder) -> Iterator[ForwardBatch]:
         batch = ForwardBatch(new, layers=_LAYERS, slots=len(order), prefill=bool(new))
         for branch, size in sizes:
             tokens = draws.choices(range(len(decoder.embedding)), k=size)
-            span = Span(branch, lengths[branch], tokens, slots[branch], 1, _LAYERS)
+            span = Span(
+                branch, lengths[branch], tokens, slots[branch], size if turn in _VERIFYING else 1, _LAYERS
+            )
             lengths[branch] += size
             if gains := _GAINS.get(turn, {}).get(branch):
                 span = span._replace(

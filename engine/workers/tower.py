@@ -12,7 +12,8 @@ from transformers.activations import GELUTanh, QuickGELUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..ops.contract import TowerLinear, TowerOps
+from ..ops.contract import Linear, TowerLinear, TowerOps
+from .int8 import Int8Linear, linear_of
 from .model_view import shallow
 
 _NAME = "contrafuse_tower"
@@ -25,8 +26,8 @@ def accelerated(module: nn.Module, ops: TowerOps) -> nn.Module:
     twin: Any = shallow(module)
     for name, child in module.named_children():
         setattr(twin, name, accelerated(child, ops))
-    if type(module) is nn.Linear and _is_dense(module) and (linear := ops.linears.get(module.weight.dtype)):
-        twin.forward = partial(_linear, linear, module)
+    if _is_dense_linear(module) and (op := ops.linears.get((linear := linear_of(module)).weight.dtype)):
+        twin.forward = partial(_linear, op, linear, module)
     elif type(module) in _ACTIVATIONS:
         twin.forward = partial(_activate, ops, module)
     elif isinstance(module, GradientCheckpointingLayer):
@@ -39,8 +40,9 @@ def accelerated(module: nn.Module, ops: TowerOps) -> nn.Module:
     return twin  # type: ignore[no-any-return]
 
 
-def _is_dense(module: nn.Linear) -> bool:
-    return all(type(p.data) is Tensor and p.is_contiguous() for p in module.parameters())
+def _is_dense_linear(module: nn.Module) -> bool:
+    dense = (type(p.data) is Tensor and p.is_contiguous() for p in module.parameters())
+    return type(module) in (nn.Linear, Int8Linear) and all(dense)
 
 
 def _dispatches_to_sdpa(module: nn.Module) -> bool:
@@ -56,9 +58,9 @@ def _token_major(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return (inputs[0].contiguous(), *inputs[1:]) if is_states else inputs
 
 
-def _linear(linear: TowerLinear, module: nn.Linear, x: Tensor) -> Tensor:
+def _linear(op: TowerLinear, linear: Linear, module: Any, x: Tensor) -> Tensor:
     """The dtypes differ under autocast, which only torch's own knows."""
-    return linear(x, module.weight, module.bias) if x.dtype == module.weight.dtype else module.forward(x)
+    return op(x, linear) if x.dtype == linear.dtype else module.forward(x)
 
 
 def _activate(ops: TowerOps, module: Any, x: Tensor) -> Tensor:

@@ -28,6 +28,19 @@ class Budget(NamedTuple):
     tiles: int
 
 
+class Drafting(NamedTuple):
+    """What it takes to verify drafts in a decoding pass."""
+
+    pass_tokens: int
+    """The most tokens that such a pass should have."""
+    token_cost: float
+    """What one more token adds to the time of a pass, as a share of a lone token's."""
+    any_size: bool
+    """Whether rounding is so fine that the size of a pass does not matter."""
+    invariant: bool
+    """Whether a token gets the same bits in every such pass."""
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """What the scheduler has to know about a worker."""
@@ -45,6 +58,7 @@ class Capabilities:
     separate_prefill: bool = False
     """Whether rounding depends on the size of a pass. A prompt's last token is then never prefilled with the
     others, since a warm cache leaves it alone too."""
+    drafting: Drafting | None = None
 
     @property
     def packs_branches(self) -> bool:

@@ -34,8 +34,7 @@ def tensors(request, backend, place):
 @projections
 def test_norm_project(backend, tensors, case):
     stream, norm = tensors.unset(case.tokens, case.inputs, dtype=torch.float32), tensors.norm(case.inputs)
-    # The second linear never has a bias, so that one op mixes both kinds.
-    linears = [tensors.linear(n, case.inputs, case.bias and i != 1) for i, n in enumerate(case.outputs)]
+    linears = case.linears(tensors)
     out = tensors.unset(case.tokens, sum(case.outputs), dtype=torch.float32 if case.logits else None)
     launch = backend.norm_project(stream, norm, linears, out)
     for size in (0.3, 500):
@@ -43,39 +42,49 @@ def test_norm_project(backend, tensors, case):
         expected = torch.cat([projected(normalized(stream, norm), linear) for linear in linears], dim=1)
         before = stream.clone()
         launch()
-        assert_accurate(out, expected, tensors.dtype)
+        assert_accurate(out, expected, case.precision(tensors.dtype))
         assert torch.equal(stream, before)
     tensors.assert_sentinels()
 
 
 @projections
 def test_project_add(backend, tensors, case):
-    x, linear = (
-        tensors.unset(case.tokens, case.inputs),
-        tensors.linear(case.outputs[0], case.inputs, case.bias),
-    )
+    x, linear = tensors.unset(case.tokens, case.inputs), case.linear(tensors)
     stream = tensors.of(tensors.noise(case.tokens, case.outputs[0]), torch.float32)
     launch = backend.project_add(x, linear, stream)
     for _ in range(2):
         x.copy_(tensors.noise(*x.shape))
         before = exact(stream)
         launch()
-        assert_accurate(exact(stream) - before, projected(x, linear), tensors.dtype)
+        assert_accurate(exact(stream) - before, projected(x, linear), case.precision(tensors.dtype))
     tensors.assert_sentinels()
 
 
 @projections
 def test_norm_gate(backend, tensors, case):
     stream, norm = tensors.unset(case.tokens, case.inputs, dtype=torch.float32), tensors.norm(case.inputs)
-    gate, up = (tensors.linear(case.outputs[0], case.inputs, case.bias) for _ in range(2))
+    gate, up = case.linear(tensors), case.linear(tensors)
     out = tensors.unset(case.tokens, case.outputs[0])
     launch = backend.norm_gate(stream, norm, gate, up, out)
     for size in (0.3, 500):
         stream.copy_(size * tensors.noise(*stream.shape))
         expected = gated(stream, norm, gate, up)
         launch()
-        assert_accurate(out, expected, tensors.dtype)
+        assert_accurate(out, expected, case.precision(tensors.dtype))
     tensors.assert_sentinels()
+
+
+@pytest.mark.parametrize("tokens", [3, 48])
+def test_int8_sums_do_not_overflow_and_keep_a_bad_token_to_itself(backend, place, tokens):
+    make = Tensors(torch.float32, place)
+    linear = make.linear(4, 4100, bias=False, int8=True)
+    linear.weight.copy_(torch.tensor([[127], [-128], [1], [0]]))
+    x, stream = make.of(torch.full((tokens, 4100), 3e4)), make.of(torch.zeros(tokens, 4))
+    x[0], x[1, 7] = 0, torch.nan
+    backend.project_add(x, linear, stream)()
+    assert (stream[0] == 0).all() and stream[1].isnan().all()
+    # Equal inputs all round the same way, so their errors add up.
+    assert torch.allclose(exact(stream[2:]), projected(x[2:], linear), rtol=2**-12, atol=0)
 
 
 def test_norm_gate_saturates(backend, tensors):
@@ -135,7 +144,7 @@ def checking(backend):
 def test_binding_names_a_bad_projection_argument(checking, place):
     make = Tensors(torch.bfloat16, place)
     stream, norm, linear = make.unset(2, 8, dtype=torch.float32), make.norm(8), make.linear(6, 8, bias=True)
-    out = make.unset(2, 6)
+    out, int8 = make.unset(2, 6), make.linear(6, 8, bias=False, int8=True)
     for message, op, *arguments in [
         ("linears is empty", checking.norm_project, stream, norm, [], out),
         ("stream is torch.bfloat16", checking.norm_project, stream.bfloat16(), norm, [linear], out),
@@ -145,6 +154,9 @@ def test_binding_names_a_bad_projection_argument(checking, place):
         ("x has shape", checking.project_add, out[:0], linear, stream),
         ("linear.weight has strides", checking.project_add, out, Linear(linear.weight.T), stream),
         ("linear.weight is torch.float64", checking.project_add, out, Linear(linear.weight.double()), stream),
+        ("up.scale must be given for all", checking.norm_gate, stream, norm, int8, linear, out),
+        ("linear.weight is torch.int8", checking.project_add, out, int8._replace(scale=None), stream),
+        ("gate.scale has shape", checking.norm_gate, stream, norm, int8._replace(scale=out), int8, out),
         ("up.weight has shape", checking.norm_gate, stream, norm, linear, Linear(linear.weight[1:]), out),
         ("gate.bias has shape", checking.norm_gate, stream, norm, Linear(linear.weight, out), linear, out),
     ]:

@@ -109,9 +109,9 @@ def test_full_attention(isa, tensors, threads, batch, heads, queries, keys, head
 
 
 @pytest.mark.parametrize("shape", [(48,), (3, 48), (2, 50, 48)])
-def test_linear(isa, tensors, shape):
+def test_project(isa, tensors, shape):
     x, linear = tensors.of(tensors.noise(*shape, 2))[..., 0], tensors.linear(70, 48, bias=True)
-    out = native.linear(x, *map(torch.nn.Parameter, linear), isa)
+    out = native.project(x, Linear(*map(torch.nn.Parameter, linear[:2])), isa)
     assert out.shape == (*shape[:-1], 70) and out.dtype == x.dtype
     assert_accurate(out, projected(x, linear), tensors.dtype)
 
@@ -131,7 +131,7 @@ def test_the_tower_ops_name_a_bad_argument():
         with pytest.raises(ValueError, match=message):
             native.full_attention(*arguments, 1.0)
     with pytest.raises(ValueError, match=r"linear.weight has shape \[4, 3\]; give \[1 or more, 4\]"):
-        native.linear(x, torch.zeros(4, 3))
+        native.project(x, Linear(torch.zeros(4, 3)))
 
 
 @pytest.mark.parametrize("case", [PASSES["decode"], PASSES["prefill"], EDITED_PASSES["mean"]])
@@ -202,18 +202,19 @@ def test_the_module_checks_its_own_operands(isa, monkeypatch):
     edited.bind(backend)
     backend.norm_gate(make.noise(2, 8), make.norm(8), linear, linear, make.unset(2, 6))
     backend.project_add(make.noise(2, 8), linear, make.noise(2, 6))
+    backend.project_add(make.noise(2, 8), make.linear(6, 8, bias=True, int8=True), make.noise(2, 6))
     native.full_attention(*make.noise(3, 2, 2, 5, 4), 1.0, isa)
     native.activate(make.noise(3, 5), 1.0, 0.1, isa)
-    step = CASES["invalid_logits"]()
-    outputs = make.unset(len(step.rows), step.main.shape[1]), make.unset(len(step.rows), 7)
-    backend.step(step.main, step.others, Rules(step.rows, "cpu"), step.lens, *outputs)
+    for step in (CASES["invalid_logits"](), CASES["int8_head"]()):
+        outputs = make.unset(len(step.rows), step.main.shape[1]), make.unset(len(step.rows), 7)
+        backend.step(step.main, step.others, Rules(step.rows, "cpu"), step.lens, *outputs)
 
     def spoiled(operands):
         for i, x in enumerate(operands):
             others = list(spoiled(x)) if isinstance(x, tuple) else []
             if isinstance(x, np.ndarray):
                 others = [None, x[:0], x[1:].copy(), x[..., 1:].copy(), x[None], x[..., ::-1], x.astype("f8")]
-                others += [np.zeros(x.shape, dtype) for dtype in "hei"]
+                others += [np.zeros(x.shape, dtype) for dtype in "heib"]
             yield from ((*operands[:i], other, *operands[i + 1 :]) for other in others)
 
     tried = accepted = 0
@@ -245,6 +246,6 @@ def test_launches_from_several_python_threads_do_not_meet():
     make = BareTensors(torch.bfloat16, "cpu")
     linear = make.linear(96, 128, bias=True)
     inputs = [make.of(make.noise(tokens, 128)) for tokens in (2, 40, 70)] * 10
-    expected = [native.linear(x, *linear) for x in inputs]
+    expected = [native.project(x, linear) for x in inputs]
     with ThreadPoolExecutor(3) as pool:
-        assert all(map(torch.equal, pool.map(lambda x: native.linear(x, *linear), inputs), expected))
+        assert all(map(torch.equal, pool.map(lambda x: native.project(x, linear), inputs), expected))

@@ -1,6 +1,7 @@
 """The native invariant ops give a token the same bits in any pass and on any number of threads."""
 
 import random
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from decoder_cases import AttendProblem, BareTensors, Pass
 
 from contrafuse.ops import native
-from contrafuse.ops.contract import Packing
+from contrafuse.ops.contract import LONGEST_DRAFT, Packing
 
 
 @pytest.fixture(params=native.instruction_sets())
@@ -38,11 +39,29 @@ def same_bits(a, b):
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
+def attended(problem, backend, passes):
+    """The output, keys and values after these groups of the problem's tokens have attended in turn."""
+    packing, (keys, values) = problem.packing, (pool.clone() for pool in problem.attention[:2])
+    attention, out = problem.attention._replace(keys=keys, values=values), problem.out.clone()
+    for chosen in passes:
+        places = (x[chosen] for x in (packing.rows, packing.indices, packing.cos, packing.sin))
+        qkv, mixed = problem.qkv[chosen].clone(), out[chosen].clone()
+        arguments = qkv, Packing(packing.table, *places, []), attention
+        edits = problem.edits._replace(gains=problem.edits.gains[chosen])
+        if edits.gains.any():
+            backend.attend_edited(*arguments, edits, mixed)()
+        else:
+            backend.attend(*arguments, mixed)()
+        out[chosen] = mixed
+    return out, keys, values
+
+
 # The first has every size of a last group and several blocks. The second is split by depth unless it is cut.
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(420, 77, 230), (200, 2309, 21), (50, 64, 48)])
-def test_projections_ignore_the_cut(ordinary, tensors, threads, tokens, inputs, outputs):
+@pytest.mark.parametrize("int8", [False, True])
+def test_projections_ignore_the_cut(ordinary, tensors, threads, tokens, inputs, outputs, int8):
     backend, norm = ordinary.invariant, tensors.norm(inputs)
-    gate, up = tensors.linear(outputs, inputs, bias=True), tensors.linear(outputs, inputs, bias=False)
+    gate, up = (tensors.linear(outputs, inputs, bias, int8) for bias in (True, False))
     stream, residual = tensors.noise(tokens, inputs), tensors.noise(tokens, outputs)
     x = tensors.of(stream)
 
@@ -74,23 +93,7 @@ def test_projections_ignore_the_cut(ordinary, tensors, threads, tokens, inputs, 
 def test_attention_ignores_the_cut_and_the_other_branches(ordinary, tensors, threads, case):
     problem = AttendProblem(case, tensors)
     problem.draw()
-    packing, tokens, first = problem.packing, problem.real, case.spans[0][1]
-
-    def run(passes):
-        keys, values = (pool.clone() for pool in problem.attention[:2])
-        attention, out = problem.attention._replace(keys=keys, values=values), problem.out.clone()
-        for chosen in passes:
-            places = (x[chosen] for x in (packing.rows, packing.indices, packing.cos, packing.sin))
-            qkv, mixed = problem.qkv[chosen].clone(), out[chosen].clone()
-            arguments = qkv, Packing(packing.table, *places, []), attention
-            edits = problem.edits._replace(gains=problem.edits.gains[chosen])
-            if edits.gains.any():
-                ordinary.invariant.attend_edited(*arguments, edits, mixed)()
-            else:
-                ordinary.invariant.attend(*arguments, mixed)()
-            out[chosen] = mixed
-        return out, keys, values
-
+    tokens, first, run = problem.real, case.spans[0][1], partial(attended, problem, ordinary.invariant)
     whole = run([slice(None)])
     assert whole[0].isfinite().all()
     last_tokens = [first - 1, tokens - 1]
@@ -100,6 +103,22 @@ def test_attention_ignores_the_cut_and_the_other_branches(ordinary, tensors, thr
         [[t for t in range(tokens) if t not in last_tokens], last_tokens],
     ]:
         assert all(map(same_bits, run(passes), whole)), passes
+
+
+@pytest.mark.parametrize("edits", [(), ((8, 0.5, 0.2), (0, 0, 0))], ids=["plain", "edited"])
+@pytest.mark.parametrize(("heads", "head_dim"), [(3, 64), (7, 22)])
+def test_ordinary_attention_gives_drafts_the_bits_of_single_steps(
+    ordinary, tensors, threads, heads, head_dim, edits
+):
+    """Both spans cross the end of a piece, and the prefix that they share ends inside one."""
+    longest = 1 + LONGEST_DRAFT
+    spans = ((188, longest), (254, ordinary.invariant_tokens - longest))
+    problem = AttendProblem(Pass(spans, heads, 1, head_dim, shared=150, edits=edits), tensors)
+    problem.draw()
+    together = attended(problem, ordinary, [slice(None)])
+    assert together[0].isfinite().all()
+    alone = attended(problem, ordinary, [[token] for token in range(problem.real)])
+    assert all(map(same_bits, alone, together))
 
 
 def test_the_ordinary_head_gives_a_row_the_same_bits_among_up_to_13(ordinary, tensors, threads):

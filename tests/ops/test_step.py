@@ -28,6 +28,8 @@ def hesitation(z, row, lens):
         if lens.norm_weight is not None:
             h = h / (h.square().mean() + lens.norm_eps).sqrt() * lens.norm_weight.double()
         read = h[keywords] if lens.head is None else lens.head[keywords].double() @ h
+        if lens.head_scale is not None:
+            read = read * lens.head_scale[keywords].double()
         if lens.head_bias is not None:
             read = read + lens.head_bias[keywords].double()
         q.append((read / trigger.keyword_temperature).softmax(0))

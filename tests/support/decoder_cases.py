@@ -10,6 +10,8 @@ from contrafuse.ops.contract import Attention, Edits, Linear, Norm, Packing, Spa
 
 # (RMS error / RMS of the reference, largest error / largest reference). Half precision gets a few roundings.
 BOUNDS = {torch.float32: (4e-6, 2e-5), torch.bfloat16: (2**-7, 2**-6), torch.float16: (2**-10, 2**-9)}
+# Beside int8 weights, a float32 input may be rounded to 16 bits.
+BOUNDS[torch.int8] = (2**-13, 2**-12)
 SENTINEL, MARGIN = 1280.0, 128
 
 
@@ -30,7 +32,8 @@ class Tensors:
 
     def of(self, values, dtype=None):
         size = values.numel()
-        buffer = torch.full((size + 2 * MARGIN,), SENTINEL, dtype=dtype or self.dtype, device=self.device)
+        dtype = dtype or self.dtype
+        buffer = torch.full((size + 2 * MARGIN,), _sentinel(dtype), dtype=dtype, device=self.device)
         self.buffers.append(buffer)
         return buffer[MARGIN:-MARGIN].view(values.shape).copy_(values)
 
@@ -43,13 +46,22 @@ class Tensors:
     def norm(self, size):
         return Norm(self.of(1 + 0.3 * self.noise(size)), eps=0.05)
 
-    def linear(self, outputs, inputs, bias):
-        weight = self.of(self.noise(outputs, inputs) / inputs**0.5)
-        return Linear(weight, self.of(self.noise(outputs)) if bias else None)
+    def linear(self, outputs, inputs, bias, int8=False):
+        weight, scale = self.noise(outputs, inputs), None
+        if int8:  # Some weights are −128, which the engine never stores but a kernel must take.
+            weight = self.of((50 * weight).clamp(-128, 127), torch.int8)
+            scale = self.of((0.3 * self.noise(outputs)).exp() / 50 / inputs**0.5)
+        else:
+            weight = self.of(weight / inputs**0.5)
+        return Linear(weight, self.of(self.noise(outputs)) if bias else None, scale)
 
     def assert_sentinels(self):
         for buffer in self.buffers:
-            assert (buffer[:MARGIN] == SENTINEL).all() and (buffer[-MARGIN:] == SENTINEL).all()
+            assert (torch.cat([buffer[:MARGIN], buffer[-MARGIN:]]) == _sentinel(buffer.dtype)).all()
+
+
+def _sentinel(dtype):
+    return 127 if dtype == torch.int8 else SENTINEL
 
 
 class BareTensors(Tensors):
@@ -69,7 +81,8 @@ def normalized(x, norm):
 
 
 def projected(x, linear):
-    return exact(x) @ exact(linear.weight).T + (0 if linear.bias is None else exact(linear.bias))
+    scale = 1 if linear.scale is None else exact(linear.scale)
+    return exact(x) @ exact(linear.weight).T * scale + (0 if linear.bias is None else exact(linear.bias))
 
 
 def gated(stream, norm, gate, up):
@@ -87,6 +100,17 @@ class Projection:
     bias: bool = False
     logits: bool = False
     """`norm_project` writes float32."""
+    int8: bool = False
+
+    def linear(self, tensors, at=0):
+        """The second never has a bias, so that one op mixes both kinds."""
+        return tensors.linear(self.outputs[at], self.inputs, self.bias and at != 1, self.int8)
+
+    def linears(self, tensors):
+        return [self.linear(tensors, at) for at in range(len(self.outputs))]
+
+    def precision(self, dtype):
+        return torch.int8 if self.int8 and dtype == torch.float32 else dtype
 
 
 PROJECTIONS = {
@@ -102,6 +126,12 @@ PROJECTIONS = {
     "odd-last-tokens": Projection(51, 64, (40, 8, 8)),
     "largest-static": Projection(128, 48, (48, 16, 16)),
     "prefill-odd": Projection(200, 67, (45, 15, 15), bias=True),
+    "int8-one-token": Projection(1, 128, (64, 32, 32), int8=True),
+    "int8-tiny": Projection(2, 3, (61, 1), bias=True, int8=True),
+    "int8-drafts-odd": Projection(7, 77, (51, 17, 3), bias=True, int8=True),
+    "int8-long-rows-logits": Projection(3, 2101, (27,), bias=True, logits=True, int8=True),
+    "int8-odd-last-tokens": Projection(51, 1101, (27, 13), int8=True),
+    "int8-prefill": Projection(200, 66, (45, 15, 15), bias=True, int8=True),
 }
 
 

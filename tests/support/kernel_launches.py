@@ -1,5 +1,7 @@
 """Launches at real models' shapes, on empty tensors, for `compile_kernels` to compile."""
 
+from dataclasses import replace
+
 import torch
 
 from contrafuse.triton_kernels import Hesitation, Lens, Row, Rules, bind_step
@@ -21,24 +23,28 @@ KERNELS = {
 }
 
 
-def projection(kind, tokens, shape, dtype):
+def projection(kind, tokens, shape, dtype, int8=False):
+    def linear(outputs, inputs):
+        weight = torch.empty(outputs, inputs, dtype=torch.int8 if int8 else dtype)
+        return weight, None, torch.empty(outputs, dtype=dtype) if int8 else None
+
     stream, norm = torch.empty(tokens, shape.hidden), (torch.empty(shape.hidden, dtype=dtype), 1e-6)
     if kind in ("output", "down"):
         x = torch.empty(tokens, shape.inner if kind == "down" else shape.hidden, dtype=dtype)
-        return Projection(x, None, ((x.new_empty(shape.hidden, x.shape[1]), None),), Finish.ADD, stream)
+        return Projection(x, None, (linear(shape.hidden, x.shape[1]),), Finish.ADD, stream)
     kv = shape.kv_heads * shape.head_dim
     sizes, finish, out = {
         "qkv": ((shape.hidden, kv, kv), Finish.STORE, norm[0].new_empty(tokens, shape.hidden + 2 * kv)),
         "gate": ((shape.inner, shape.inner), Finish.GATE, norm[0].new_empty(tokens, shape.inner)),
         "head": ((shape.vocabulary,), Finish.STORE, torch.empty(tokens, shape.vocabulary)),
     }[kind]
-    linears = tuple((norm[0].new_empty(size, shape.hidden), None) for size in sizes)
+    linears = tuple(linear(size, shape.hidden) for size in sizes)
     return Projection(stream, norm, linears, finish, out)
 
 
-def launch_projection(kind, tokens, shape, dtype, padded=True):
+def launch_projection(kind, tokens, shape, dtype, padded=True, int8=False):
     """Every candidate tile. Without `padded`, only those that the tokens fill."""
-    bound = projection(kind, tokens, shape, dtype)
+    bound = projection(kind, tokens, shape, dtype, int8)
     for tile in candidates(bound)[:-1]:
         if padded or tile.tokens <= tokens:
             for launch in bound.bind(tile):
@@ -58,7 +64,7 @@ def launch_attention(tokens, shape, dtype, listed=False, edited=False):
         launch()
 
 
-def launch_step(shape, dtype, layers=9, keywords=Hesitation.keyword_k, dense=False):
+def launch_step(shape, dtype, layers=9, keywords=Hesitation.keyword_k, dense=False, int8=False):
     """HTDC's step on the fused runner's float32 logits and states. Without layers, a plain contrast's."""
     with torch.device("cpu"):  # Meta tensors all start at 0, and the step refuses tensors that overlap.
         logits, head = (
@@ -66,6 +72,10 @@ def launch_step(shape, dtype, layers=9, keywords=Hesitation.keyword_k, dense=Fal
             torch.empty(shape.vocabulary, shape.hidden, dtype=dtype),
         )
         lens = Lens(torch.empty(layers, 3, shape.hidden), head, norm_weight=head[0]) if layers else None
+        if int8:
+            lens = replace(
+                lens, head=torch.empty_like(head, dtype=torch.int8), head_scale=logits[0].to(dtype)
+            )
         row = Row(
             0,
             ((1, 0.5), (2, 0.5)),

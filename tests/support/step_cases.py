@@ -108,6 +108,13 @@ def ascending_logits():
     return Inputs(main, logits(4500)[1], [htdc(0, firing())], lens_for(4500))
 
 
+def int8_head():
+    head = normal(700, 24, seed=4, scale=50).clamp(-128, 127).to(torch.int8)
+    scale, bias = normal(700, seed=6, scale=0.3, dtype=BF16).exp() / 250, normal(700, seed=7, scale=0.3)
+    lens = replace(lens_for(700), head=head, head_scale=scale, head_bias=bias)
+    return Inputs(*logits(700), [htdc(0, firing()), htdc(1, silent())], lens)
+
+
 def signed_zeros():
     main = torch.full((1, 300), -1.0)
     main[0, [3, 250]], main[0, [40, 299]] = -0.0, 0.0
@@ -235,6 +242,7 @@ _PLAIN = (
 )
 CASES = {
     **{build.__name__: build for build in _PLAIN},
+    "int8_head": int8_head,
     **{f"vocabulary_{size}": partial(masks, size) for size in (1, 2, 17, 1025)},
     "masks_fp16": partial(masks, 1023, FP16),
     "minus_infinity_fp16": partial(minus_infinity, FP16),

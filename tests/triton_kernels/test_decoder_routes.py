@@ -34,8 +34,8 @@ def each_route(bind, device):
 def test_every_route_passes_the_case_table(case, dtype, device):
     make = Tensors(dtype, device)
     stream, norm = make.of(500 * make.noise(case.tokens, case.inputs), torch.float32), make.norm(case.inputs)
-    linears = [make.linear(n, case.inputs, case.bias and i != 1) for i, n in enumerate(case.outputs)]
-    first, up = linears[0], make.linear(case.outputs[0], case.inputs, case.bias)
+    linears = case.linears(make)
+    first, up = linears[0], case.linear(make)
     x = make.of(make.noise(case.tokens, case.inputs))
     wide = make.unset(case.tokens, sum(case.outputs), dtype=torch.float32 if case.logits else None)
     inner, residual = (make.unset(case.tokens, case.outputs[0], dtype=d) for d in (dtype, torch.float32))

@@ -4,6 +4,8 @@
     y = norm(x) · Wᵀ + b        x [T, inputs]; W is up to three weights [outputs, inputs]
     out = y,  out += y,  or  out = silu(y_gate) · y_up
 
+An int8 W is widened in registers, and its rows' scales multiply the finished sums.
+
 A program takes a block of rows of W and a block of tokens; programs with the same rows are adjacent, so
 they meet in the L2 cache. It holds one pointer for each row, which stacks (q, k, v) or interleaves
 (gate, up) without a copy. It walks its rows to the end and owns its outputs: no atomics, no second pass.
@@ -18,8 +20,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..portable import alignment, dot, narrow
+from ..portable import alignment, dot, narrow, widen
 from .pointwise import silu
+
+Linear = tuple[Tensor, Tensor | None, Tensor | None]
+"""A weight, its bias, and if the weight is int8, the scale of each of its rows."""
 
 MAX_WEIGHTS = 3
 DOT_TOKENS = 16
@@ -62,7 +67,7 @@ def _matvec(
         # all one layout, so threads exchange nothing until the loop ends.
         at = start + tl.arange(0, BLOCK)[None, None, :]
         inside = (at < INPUTS) | (INPUTS % BLOCK == 0)
-        w = tl.load(rows[None, :, None] + at, inside, 0.0, eviction_policy="evict_first")
+        w = tl.load(rows[None, :, None] + at, inside, 0, eviction_policy="evict_first")
         h = tl.load(x + at, inside, 0.0).to(tl.float32)
         if gain is not None:
             squares += _sum_runs(h * h, RUN)
@@ -81,15 +86,15 @@ def _matmul(x, rows, token, tokens, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
     for start in range(0, INPUTS, BLOCK):
         at = start + tl.arange(0, BLOCK)[None, :]
         inside = (at < INPUTS) | (INPUTS % BLOCK == 0)
-        w = tl.load(rows[:, None] + at, inside, 0.0)
+        w = tl.load(rows[:, None] + at, inside, 0)
         h = tl.load(x + token[:, None] * INPUTS + at, inside & (token < tokens)[:, None], 0.0)
-        total = dot(w, tl.trans(h), total)
+        total = dot(widen(w, h.dtype), tl.trans(h), total)
     return tl.trans(total)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
-    x, gain, eps, w0, w1, w2, b0, b1, b2, out, tokens,
+    x, gain, eps, w0, w1, w2, b0, b1, b2, s0, s1, s2, out, tokens,
     INPUTS: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, FINISH: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
     DOT: tl.constexpr, ALIGN: tl.constexpr,
@@ -113,6 +118,8 @@ def _project(
     else:
         y = _matvec(x, gain, eps, rows, token, tokens, INPUTS, BLOCK, STAGES)
 
+    if s0 is not None:
+        y *= tl.load(tl.where(part == 0, s0, tl.where(part == 1, s1, s2)) + local).to(tl.float32)[None, :]
     if b0 is not None:
         y += tl.load(b0 + local, part == 0, 0.0).to(tl.float32)[None, :]
     if b1 is not None:
@@ -135,22 +142,22 @@ def _project(
 def bind_projection(
     x: Tensor,
     norm: tuple[Tensor, float] | None,
-    linears: Sequence[tuple[Tensor, Tensor | None]],
+    linears: Sequence[Linear],
     finish: Finish,
     tile: Tile,
     out: Tensor,
 ) -> Callable[[], object]:
-    """`norm` is (gain, eps), and each linear (weight, bias)."""
+    """`norm` is (gain, eps)."""
     on_tensor_cores = tile.tokens >= DOT_TOKENS
     if norm and on_tensor_cores:
         raise ValueError(f"a tile of {tile.tokens} tokens cannot take a norm; run bind_normalize first")
     tokens, inputs = x.shape
-    absent = (linears[0][0], None)
-    weights, biases = zip(*linears, *[absent] * (MAX_WEIGHTS - len(linears)), strict=True)
+    absent = (linears[0][0], None, linears[0][2])
+    weights, biases, scales = zip(*linears, *[absent] * (MAX_WEIGHTS - len(linears)), strict=True)
     sizes = [len(weight) if i < len(linears) else 0 for i, weight in enumerate(weights)]
     return partial(
         _project[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(sum(sizes), tile.rows),)],
-        *(x, *(norm or (None, 0.0)), *weights, *biases, out, tokens),
+        *(x, *(norm or (None, 0.0)), *weights, *biases, *scales, out, tokens),
         *(inputs, *sizes, finish.value, tile.tokens, tile.rows, tile.inputs, tile.stages),
         *(on_tensor_cores, alignment(inputs, *weights)),
         num_warps=tile.warps,

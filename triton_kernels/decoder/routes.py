@@ -12,7 +12,7 @@ from torch import Tensor
 from ..gpu import gpu_of
 from ..scratch import scratch
 from .pointwise import bind_activate, bind_normalize
-from .projection import DOT_TOKENS, Finish, Tile, bind_projection
+from .projection import DOT_TOKENS, Finish, Linear, Tile, bind_projection
 from .timing import time_cold
 
 Route = Tile | Literal["library"]
@@ -29,13 +29,14 @@ class Projection:
 
     x: Tensor
     norm: tuple[Tensor, float] | None
-    linears: tuple[tuple[Tensor, Tensor | None], ...]
+    linears: tuple[Linear, ...]
     finish: Finish
     out: Tensor
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.linears[0][0].dtype
+        weight, _, scale = self.linears[0]
+        return (weight if scale is None else scale).dtype
 
     def bind(self, route: Route) -> list[Callable[[], object]]:
         """Launches to run in order."""
@@ -60,18 +61,23 @@ class Projection:
                 product = self._scratch("product", out)
                 launches.append(partial(out.add_ if self.finish is Finish.ADD else out.copy_, product))
             # cuBLAS takes a row stride, so it writes each block of columns in place.
-            targets = list(product.split([len(weight) for weight, _ in self.linears], dim=1))
-        matmuls = [
-            partial(torch.mm, x, weight.detach().T, out=target)
-            if bias is None
-            else partial(torch.addmm, bias.detach(), x, weight.detach().T, out=target)
-            for (weight, bias), target in zip(self.linears, targets, strict=True)
-        ]
+            targets = list(product.split([len(weight) for weight, *_ in self.linears], dim=1))
+        matmuls = [partial(_matmul, x, *pair) for pair in zip(self.linears, targets, strict=True)]
         return [*matmuls, *launches]
 
     def _scratch(self, role: str, like: Tensor) -> Tensor:
         stream = self.out if self.finish is Finish.ADD else self.x
         return scratch(stream, role, like.shape, self.dtype)
+
+
+def _matmul(x: Tensor, linear: Linear, out: Tensor) -> None:
+    """cuBLAS has no product of int8 weights and floats, so those are widened for as long as it takes."""
+    weight, bias, scale = linear
+    dense = weight.detach() if scale is None else weight * scale[:, None]
+    if bias is None:
+        torch.mm(x, dense.T, out=out)
+    else:
+        torch.addmm(bias.detach(), x, dense.T, out=out)
 
 
 def candidates(projection: Projection) -> list[Route]:
@@ -82,7 +88,8 @@ def candidates(projection: Projection) -> list[Route]:
     if tokens <= _MATVEC_TOKENS:
         # 128 threads take 16 bytes each of 8 rows: ahead of use through shared memory, or straight.
         depths = (3, 1) if gpu.ampere else (1,)
-        routes += [Tile(tokens, 8, 128 * 16 // size, stages=stages) for stages in depths]
+        inputs = 128 * 16 // projection.linears[0][0].itemsize
+        routes += [Tile(tokens, 8, inputs, stages=stages) for stages in depths]
     if gpu.has_tensor_cores_for(projection.dtype):
         tokens = min(max(tokens, DOT_TOKENS), 64)
         for rows, inputs in ((32, 256 if tokens == DOT_TOKENS else 128), (64, 128)):
@@ -98,7 +105,7 @@ _fastest: dict[tuple[object, ...], Route] = {}
 def fastest(projection: Projection) -> Route:
     """Times the candidates that fit the GPU, once for each shape, without touching the bound activations."""
     x, out = projection.x, projection.out
-    linears = tuple((weight.shape, bias is None) for weight, bias in projection.linears)
+    linears = tuple((weight.shape, weight.dtype, bias is None) for weight, bias, _ in projection.linears)
     key = (x.device, len(x), projection.dtype, out.dtype, projection.finish, linears)
     if key not in _fastest:
         # The bound input may still be uninitialised. A generator of its own leaves the user's seed alone.

@@ -52,8 +52,9 @@ def bind_step(
     pieces, hidden, chunk = None, 0, 0
     if lens.head is not None:
         hidden = lens.head.shape[1]
-        pieces = shared_scratch("pieces", 2, depth, hidden, dtype=lens.head.dtype)
-        longest = _longest_chunk(gpu_of(main.device), lens.head.dtype, depth, keywords)
+        dtype = (lens.head if lens.head_scale is None else lens.head_scale).dtype
+        pieces = shared_scratch("pieces", 2, depth, hidden, dtype=dtype)
+        longest = _longest_chunk(gpu_of(main.device), dtype, depth, keywords)
         chunk = min(longest, _rounded(hidden, 16))
 
     shared = {
@@ -98,6 +99,7 @@ def bind_step(
         merge[extent.rows,],
         **shared,
         head=lens.head,
+        head_scale=lens.head_scale,
         head_bias=lens.head_bias,
         lists=shared_scratch("lists", groups + blocks * block),
         record=record,

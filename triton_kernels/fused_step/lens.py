@@ -12,7 +12,7 @@ tensor-core product, [2 · DEPTH, HIDDEN] × [HIDDEN, KEYWORDS], with at least 1
 import triton
 import triton.language as tl
 
-from ..portable import dot, dynamic_range, narrow
+from ..portable import dot, dynamic_range, narrow, widen
 from .keys import INF, append, shortlist, token_of
 from .rule import (
     KEYWORD_TEMPERATURE,
@@ -57,8 +57,9 @@ def find_keywords(logits, vocabulary, peaks, seconds, k, keys, GROUP: tl.constex
 
 @triton.jit
 def project(
-    pieces, layers, head, bias, keywords, kept, DEPTH: tl.constexpr, HIDDEN: tl.constexpr, CHUNK: tl.constexpr
-):
+    pieces, layers, head, scale, bias, keywords, kept,
+    DEPTH: tl.constexpr, HIDDEN: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
     """[DEPTH, KEYWORDS] logits, from the pieces [2, DEPTH, HIDDEN] of the first `layers` states."""
     KEYWORDS: tl.constexpr = keywords.shape[0]
     rows = tl.arange(0, 2 * DEPTH)[:, None]
@@ -69,9 +70,11 @@ def project(
         inside = channels < HIDDEN
         used = (rows % DEPTH < layers) & inside[None, :]
         x = tl.load(pieces + rows * HIDDEN + channels[None, :], used, other=0.0)
-        w = tl.load(columns + channels[:, None], kept[None, :] & inside[:, None], other=0.0)
-        total = dot(x, w, total)
+        w = tl.load(columns + channels[:, None], kept[None, :] & inside[:, None], other=0)
+        total = dot(x, widen(w, x.dtype), total)
     logits = tl.sum(tl.reshape(total, [2, DEPTH, KEYWORDS]), 0)
+    if scale is not None:
+        logits *= tl.load(scale + keywords, kept, other=0.0).to(tl.float32)[None, :]
     if bias is not None:
         logits += tl.load(bias + keywords, kept, other=0.0).to(tl.float32)[None, :]
     return logits

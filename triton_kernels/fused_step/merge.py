@@ -66,6 +66,7 @@ def merge(
     layer_stride,
     state_stride,
     head,
+    head_scale,
     head_bias,
     pieces,
     peaks,
@@ -127,7 +128,9 @@ def merge(
             keywords, kept = find_keywords(logits, vocabulary, peak, second, wanted, keys, GROUP, KEYWORDS)
             if head is not None:
                 split = pieces + row * 2 * DEPTH * HIDDEN
-                lens = project(split, layers, head, head_bias, keywords, kept, DEPTH, HIDDEN, CHUNK)
+                lens = project(
+                    split, layers, head, head_scale, head_bias, keywords, kept, DEPTH, HIDDEN, CHUNK
+                )
             else:
                 slots = tl.arange(0, DEPTH)[:, None]
                 layer = tl.load(rule + layers_at + slots, slots < layers, other=0.0).to(tl.int64)
