@@ -62,7 +62,7 @@ typecheck: $(VENV)/.installed
 # rest. REHEARSE=1 takes the same steps without CUDA, on the tiny shape and Triton's interpreter.
 PARTS ?= $(GPU_PARTS)
 OUT ?= build/gpu-check
-GPU_PARTS := kernel-tests engine-tests kernels default llava qwen compiled batch memory
+GPU_PARTS := kernel-tests engine-tests kernels default llava int8 drafts qwen compiled batch memory
 rehearsing = $(filter 1,$(REHEARSE))
 gpu_python = HF_HUB_OFFLINE=1 TRITON_INTERPRET=$(if $(rehearsing),1,0) $(PYTHON) -P
 gpu_tests = $(gpu_python) -m pytest -q -m "not weights" --junitxml="$(OUT)/$(1).xml"
@@ -81,6 +81,11 @@ part.kernels = $(gpu_python) -m contrafuse.bench kernels -o "$(OUT)/kernels.json
 # In the second run every kernel is compiled already, so its wrap_s is the self-check's own time.
 part.default = compiled=$$(mktemp -d) && $(call gpu_default,cold) && $(call gpu_default,warm) && rm -r "$$compiled"
 part.llava = $(call gpu_latency,llava,llava-1.5-7b,$(both) $(sweep) --peer generate --peer loop)
+part.int8 = $(call gpu_latency,int8,llava-1.5-7b,--quantize int8 --method plain --method tpcd --peer none \
+	--rounds 2 --no-memory)
+# Random weights loop, so this shows what a pass with drafts costs beside llava's, and not how often they hit.
+part.drafts = $(call gpu_latency,drafts,llava-1.5-7b,--draft-tokens 4 --method tpcd --peer none \
+	--rounds 2 --no-memory)
 part.qwen = $(call gpu_latency,qwen,qwen3-vl-8b,$(sweep) --peer loop)
 part.compiled = $(call gpu_latency,compiled,llava-1.5-7b,--peer batched --peer compiled \
 	--method tpcd --method vcd --method icd --no-memory)

@@ -2,12 +2,13 @@
 
 from contrafuse.cli.console import application, launch
 
-from .latency.command import kernels, latency, throughput
+from .latency.command import drafts, kernels, latency, throughput
 from .quality.commands import chair, mme, pope, tone, tune
 
 app = application("Measure contrafuse's speed, and what its methods do to the answers.")
 app.command()(latency)
 app.command()(throughput)
+app.command()(drafts)
 app.command()(kernels)
 app.command()(pope)
 app.command()(chair)

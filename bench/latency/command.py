@@ -1,4 +1,4 @@
-"""The options of `contrafuse-bench latency`, `throughput` and `kernels`."""
+"""The options of `contrafuse-bench latency`, `throughput`, `drafts` and `kernels`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +24,7 @@ from .settings import (
     Decoding,
     InstructionSet,
     Interface,
+    Quantization,
     Settings,
     ShapeName,
     public_name,
@@ -83,6 +84,10 @@ def latency(
     num_beams: Annotated[int, Option(min=1, help="Time beam search, and greedy decoding beside it.")] = 1,
     backends: Annotated[Listed, listing("--backend", "auto (the default), triton, native or torch.")] = None,
     runners: Annotated[Listed, listing("--runner", "auto (the default) or transformers.")] = None,
+    quantize: Annotated[Quantization | None, Option(help="Also time the engine with such weights.")] = None,
+    draft_tokens: Annotated[
+        int | None, Option(min=0, help="Default: the engine's own, or 0 with --shape, whose answers loop.")
+    ] = None,
     instruction_set: Annotated[
         InstructionSet | None,
         Option(help="Of the native ops. avx2 also limits torch, and defaults to float32."),
@@ -123,6 +128,8 @@ def latency(
         peers=() if rivals == ("none",) else rivals,
         backends=split(backends) or ("auto",),
         runners=split(runners) or ("auto",),
+        quantize=quantize,
+        draft_tokens=0 if shape and draft_tokens is None else draft_tokens,
         instruction_set=instruction_set,
         rounds=rounds,
         warm=warm,
@@ -180,6 +187,37 @@ def throughput(
         files = [read(requests, images or requests.parent, method, prompt_template) for method in chosen]
         work = prompt_template, flags.keywords(source.processor), max_new_tokens, baseline_rows, rounds
     report = measure(source.load(), files, Plan(public_name(source.model), requests.name, *work))
+    print(report)
+    write_json(output, report)
+
+
+@with_groups
+def drafts(
+    images: Annotated[list[Path], Argument(exists=True, dir_okay=False, help="Different photographs.")],
+    earlier: Annotated[int, Option(min=0, help="The first so many are captioned, and not timed.")] = 20,
+    methods: Annotated[Listed, listing("--method", "Default: plain, tpcd, vcd, icd.")] = None,
+    parameters: Parameters = None,
+    prompt: Annotated[str, Option(help="The question.")] = PROMPT,
+    max_new_tokens: flags.MaxNewTokens = 128,
+    output: Output = Path("drafts.json"),
+    *,
+    source: ModelOptions,
+) -> None:
+    """Time decoding with drafts and without, on photographs that no draft was learnt from."""
+    if len({image.read_bytes() for image in images}) < len(images):
+        raise InputError("an image was given twice, so its answer would be drafted from itself; drop one")
+    if len(images) <= earlier:
+        raise InputError(f"--earlier takes all {len(images)} images; lower it, or give more")
+    reserve(output)
+    with busy("Starting"):
+        from .cases import parse
+        from .drafts import Plan, measure
+
+        chosen = parse(split(methods) or ("plain", "tpcd", "vcd", "icd"), parameters or ()).values()
+        work = prompt, flags.keywords(source.processor), max_new_tokens, earlier, len(images) - earlier
+    report = measure(
+        source.load(), images, [*chosen], Plan(public_name(source.model), source.quantize, *work)
+    )
     print(report)
     write_json(output, report)
 

@@ -41,6 +41,9 @@ def takes_part(entrant: Entrant, case: Case) -> bool:
 
 def wrap(workload: Workload, entrant: Entrant) -> Engine:
     settings: dict[str, Any] = {"backend": entrant.backend, "runner": entrant.runner, "frozen": True}
+    settings["quantize"] = entrant.quantize
+    if entrant.draft_tokens is not None:
+        settings["draft_tokens"] = entrant.draft_tokens
     return Engine(workload.model, workload.processor, max_batch=workload.settings.batch, **settings)
 
 

@@ -39,7 +39,7 @@ class Row:
     passes_per_token: float
     trigger_rate: float | None
     bandwidth_share: float | None
-    """The decoder's weights, once a step, against the read bandwidth. KV reads are not counted."""
+    """The decoder's weights, once a pass, against the read bandwidth. KV reads are not counted."""
     first_run_s: float
     """The warm-up, with any compilation. It is in no other figure."""
     peak_bytes: int | None = None
@@ -75,7 +75,7 @@ class Row:
             passes_per_token=median(sample.forward_passes / len(sample.token_ids) for sample in samples),
             trigger_rate=_median(sample.trigger_rate for sample in samples),
             bandwidth_share=_median(
-                _quotient(_quotient(decoder_bytes, fmean(sample.steps)), sample.read_bytes_per_s)
+                _quotient(_quotient(decoder_bytes, sample.pass_s), sample.read_bytes_per_s)
                 for sample in decoded
             ),
             first_run_s=first_run_s,

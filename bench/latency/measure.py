@@ -71,13 +71,14 @@ def _time(settings: Settings, resources: ExitStack, save: Save) -> tuple[Report,
 
     engines: dict[str, Engine] = {}
     wrap_s, setups = {}, {}
-    shared: dict[tuple[str, str], Engine] = {}
+    shared: dict[tuple[object, ...], Engine] = {}
     for entrant in (entrant for entrant in starters if entrant.kind == "engine"):
-        if (key := (entrant.backend, entrant.runner)) not in shared:
+        if (key := (entrant.backend, entrant.runner, entrant.quantize, entrant.draft_tokens)) not in shared:
             began = now(model)
             shared[key] = engine = entrants.wrap(workload, entrant)
-            wrap_s[entrant.name] = now(model) - began
-            setups[entrant.name] = f"{engine.backend} backend, {engine.runner} runner"
+            if not entrant.warm:
+                wrap_s[entrant.name] = now(model) - began
+                setups[entrant.name] = f"{engine.backend} backend, {engine.runner} runner"
         engines[entrant.name] = shared[key]
 
     with busy("Choosing HTDC's thresholds"):
@@ -113,9 +114,15 @@ def _time(settings: Settings, resources: ExitStack, save: Save) -> tuple[Report,
         entrants=setups,
     )
     meter = bandwidth.meter(model.device, subject.decoder_bytes or subject.weight_bytes)
+
+    def step_bytes(entrant: Entrant) -> int | None:
+        return subject.decoder_bytes and subject.decoder_bytes // (
+            model.dtype.itemsize if entrant.quantize else 1
+        )
+
     for rounds, rate in enumerate(_take_turns(lanes, settings, meter), 1):
         rows = [
-            Row.of(lane.case.label, lane.entrant, lane.samples, lane.first_run_s, subject.decoder_bytes)
+            Row.of(lane.case.label, lane.entrant, lane.samples, lane.first_run_s, step_bytes(lane.entrant))
             for lane in lanes
         ]
         facts = machine, replace(settings.without_paths(), rounds=rounds), subject

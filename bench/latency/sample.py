@@ -24,6 +24,11 @@ class Sample:
     """From the engine: for each of the last request's tokens, whether the method applied."""
 
     @property
+    def pass_s(self) -> float:
+        """The mean step, or the mean pass if drafts let one serve several."""
+        return sum(self.steps) / (min(len(self.steps), max(self.forward_passes - 1, 0)) or len(self.steps))
+
+    @property
     def first_token_s(self) -> float | None:
         """By subtraction, so that no overhead before or after an entrant's own clock goes uncounted."""
         return None if self.total_s is None else self.total_s - self.after_first_s

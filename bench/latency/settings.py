@@ -9,6 +9,7 @@ from contrafuse.errors import InputError
 
 ShapeName = Literal["llava-1.5-7b", "qwen3-vl-8b", "qwen3-vl-2b", "tiny"]
 Interface = Literal["generate", "chat"]
+Quantization = Literal["int8"]
 InstructionSet = Literal["avx512bf16", "avx512", "avx2", "portable"]
 
 METHODS = ("plain", "tpcd", "tpcd-gated", "htdc", "htdc-never", "htdc-riding", "vcd", "icd")
@@ -63,6 +64,9 @@ class Entrant:
     backend: str = "auto"
     runner: str = "auto"
     warm: bool = False
+    quantize: Quantization | None = None
+    draft_tokens: int | None = 0
+    """None leaves it to the engine."""
 
     def variant(self, note: str, **changes: Any) -> Self:
         return replace(self, name=f"{self.name}, {note}", **changes)
@@ -92,6 +96,8 @@ class Settings:
     peers: tuple[str, ...] = SAMPLING_PEERS
     backends: tuple[str, ...] = ("auto",)
     runners: tuple[str, ...] = ("auto",)
+    quantize: Quantization | None = None
+    draft_tokens: int | None = 0
     instruction_set: InstructionSet | None = None
     rounds: int = 3
     warm: bool = False
@@ -120,17 +126,21 @@ class Settings:
     def entrants(self) -> list[Entrant]:
         """Beside each engine stand the variants that isolate what batching, decoding or its caches change."""
         entrants = []
-        for backend, runner in product(self.backends, self.runners):
+        for backend, runner, quantize in product(
+            self.backends, self.runners, dict.fromkeys([None, self.quantize])
+        ):
             name = "contrafuse" + (f" {backend}" if len(self.backends) > 1 else "")
             name += f" ({runner} runner)" if runner != "auto" else ""
+            name += f" {quantize}" if quantize else ""
             engine = Entrant(name, "engine", self.decoding, self.batch, backend, runner)
+            engine = replace(engine, quantize=quantize, draft_tokens=self.draft_tokens)
             entrants.append(engine)
             if self.batch > 1:
                 entrants.append(engine.variant("one at a time", requests=1))
             if self.decoding != GREEDY:
                 entrants.append(engine.variant("greedy", decoding=GREEDY))
-            if self.warm:
-                entrants.append(engine.variant("warm", warm=True))
+            if self.warm:  # It would draft the very answer that it has just given.
+                entrants.append(engine.variant("warm", warm=True, draft_tokens=0))
         # Of the peers, only `model.generate` can take several requests at once.
         return entrants + [
             Entrant(PEERS[peer], peer, self.decoding, self.batch if peer == "generate" else 1)

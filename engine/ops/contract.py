@@ -156,6 +156,8 @@ class Backend:
     invariant_tokens: int = 0
     """These ops too give a token the same bits in any pass of up to so many tokens, if no span is longer than
     a token and its longest draft."""
+    token_cost: float = 0.1
+    """What one more token adds to the time of a lone token's pass over 16-bit weights, as a share of it."""
     tower: TowerOps | None = None
 
 

@@ -33,7 +33,11 @@ def backend(instruction_set: str | None = None) -> Backend:
     chosen = _choose(instruction_set)
     invariant = _backend(_Form(chosen, invariant=True))
     return replace(
-        _backend(_Form(chosen)), invariant=invariant, invariant_tokens=13, tower=_tower_ops(chosen)
+        _backend(_Form(chosen)),
+        invariant=invariant,
+        invariant_tokens=13,
+        token_cost={"avx2": 0.2, "portable": 0.5}.get(chosen, 0.1),
+        tower=_tower_ops(chosen),
     )
 
 

@@ -39,9 +39,8 @@ def backend(choose: Callable[[Projection], Route]) -> Backend:
         checks.check_norm_gate(stream, norm, gate, up, out)
         return bind(Projection(stream, norm, (gate, up), Finish.GATE, out))
 
-    return Backend(
-        "triton", norm_project, _attend, _attend_edited, project_add, norm_gate, bind_step, capturable=True
-    )
+    ops = norm_project, _attend, _attend_edited, project_add, norm_gate, bind_step
+    return Backend("triton", *ops, capturable=True, token_cost=0.04)
 
 
 def _default_route(projection: Projection) -> Route:

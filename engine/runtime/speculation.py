@@ -7,6 +7,9 @@ from ..workers.worker import Capabilities
 from .drafts import History
 from .job import Branch, Job
 
+_SAVED = 0.85
+"""The share of a step's time that is its forward pass. The rest is spent on a drafted step too."""
+
 
 class Speculation:
     def __init__(self, draft_tokens: int) -> None:
@@ -23,12 +26,12 @@ class Speculation:
         most = min(self._most, (costs.pass_tokens - tokens) // tokens)
         # Earlier answers change the sizes of the passes, which must not change the bits of this one.
         history = self._history if costs.any_size or (alone and costs.invariant) else None
-        # A step that is saved is worth its job's share of a pass.
-        step_cost = (1 + costs.token_cost * (tokens - 1)) / len(jobs)
+        # A right guess saves most of its job's share of a pass, and any guess costs a token in each branch.
+        saving = _SAVED * (1 + costs.token_cost * (tokens - 1)) / len(jobs)
         for job in jobs if most > 0 else ():
             due = job.due(worker)
             if all(fed[branch] == 1 for branch in due):
-                draft = job.draft(history, most, costs.token_cost * len(due) / step_cost)
+                draft = job.draft(history, most, costs.token_cost * len(due) / saving)
                 for branch in due:
                     branch.draft = list(draft)
 

@@ -26,11 +26,8 @@ from .worker import Budget, Capabilities, Drafting, Stage, Usage, max_rows
 # budget only bounds the activations.
 CPU_BUDGETS = Budget(tokens=2048, tiles=17), Budget(tokens=256, tiles=2)
 GPU_BUDGETS = Budget(tokens=2048, tiles=64), Budget(tokens=2048, tiles=3)
-
-# What one more token adds to a decoding pass. A CPU has little arithmetic to spare, and less beside the
-# shorter read of int8 weights. The GPU's share is what a second branch adds on an H100.
-_CPU_TOKEN_COST, _CPU_INT8_TOKEN_COST, _GPU_TOKEN_COST = 0.1, 0.2, 0.04
 _DRAFTING_TOKENS = 16
+"""The most in a pass with drafts. On a GPU, it is the smallest tile of the tensor cores."""
 
 
 class FusedWorker:
@@ -49,7 +46,6 @@ class FusedWorker:
         self._mapped: dict[int, int] = {}
         """For each branch, how many of its slots the storage's table lists."""
         rounds = decoder.head.weight.dtype != torch.float32
-        cpu_cost = _CPU_TOKEN_COST if decoder.head.scale is None else _CPU_INT8_TOKEN_COST
         self._invariant = rounds and backend.invariant is not None
         self.capabilities = Capabilities(
             *(CPU_BUDGETS if view.device.type == "cpu" else GPU_BUDGETS),
@@ -58,7 +54,8 @@ class FusedWorker:
             separate_prefill=rounds and not self._invariant,
             drafting=Drafting(
                 backend.invariant_tokens or _DRAFTING_TOKENS,
-                cpu_cost if view.device.type == "cpu" else _GPU_TOKEN_COST,
+                # The shorter the read of the weights, the more a token's arithmetic shows beside it.
+                backend.token_cost * 2 / decoder.head.weight.itemsize,
                 any_size=not rounds,
                 invariant=bool(backend.invariant_tokens),
             ),

@@ -67,7 +67,8 @@ class QwenEncoder(TiledEncoder):
         images = inputs["pixel_values"].split(grids.prod(1).tolist())
         patches = torch.cat([images[at] for at in tiles])
         features = self._call({**inputs, "pixel_values": patches, "image_grid_thw": grids[tiles]})
-        return features.split([len(images[at]) * features.shape[1] // len(patches) for at in tiles], dim=1)
+        sizes = [len(images[at]) * features.shape[1] // len(patches) for at in tiles]
+        return features.split_with_sizes(sizes, dim=1)
 
 
 class AnyResEncoder(TiledEncoder):

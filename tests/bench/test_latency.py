@@ -120,6 +120,31 @@ def test_entrants_do_equal_work_with_a_processor(folder, interface):
     assert [reply.stats.vision_passes for reply in replies] == [1, 1, 1]
 
 
+def test_int8_is_timed_beside_full_precision_and_a_shape_gets_no_drafts(tmp_path):
+    options = "--shape tiny --device cpu --new-tokens 40 --rounds 1 --no-memory --method plain --peer none"
+    command("latency", *options.split(), "--quantize", "int8", "-o", tmp_path / "out.json")
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert [(row["entrant"], row["passes_per_token"] >= 1) for row in rows] == [
+        ("contrafuse", True),
+        ("contrafuse int8", True),
+    ]
+
+
+def test_drafts_are_counted_on_other_photographs(folder, tmp_path):
+    images = [tmp_path / f"{seed}.png" for seed in range(5)]
+    for seed, image in enumerate(images):
+        zoo.picture(seed).save(image)
+    options = ["--model", folder, "--method", "vcd", "--max-new-tokens", 30, "-o", tmp_path / "out.json"]
+    assert "2 photographs one at a time, after 3 others" in command(
+        "drafts", *images, "--earlier", 3, *options
+    )
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert row["same_answers"] == 2 and row["undrafted_tokens_per_pass"] <= min(1, row["tokens_per_pass"])
+    for message, *given in [("given twice", *images, images[0], "--earlier", 3), ("takes all 5", *images)]:
+        with pytest.raises(cf.InputError, match=message):
+            command("drafts", *given, *options)
+
+
 def test_entrants_sample_alike(tiny):
     samples = [answer(tiny, Entrant(k, k, PENALISED), cf.Plain()) for k in ("engine", "generate", "loop")]
     assert samples[0].token_ids == samples[1].token_ids == samples[2].token_ids
