@@ -10,7 +10,7 @@ from itertools import count, pairwise
 
 from ..errors import NotFiniteError
 from ..workers.forward_batch import ForwardBatch, NewBranch, Output, Span
-from ..workers.worker import Usage, Worker
+from ..workers.worker import Encoding, Usage, Worker
 from .job import Branch, Job
 from .kv_cache import kv_cache_for
 from .sampler import Sampler
@@ -165,7 +165,11 @@ class Scheduler:
         worker = self.worker.capabilities
         busy = len(self.running) > 1 and any(job.answering for job in self.running)
         schedule = _Schedule(*(worker.busy_budget if busy else worker.idle_budget), worker.max_rows)
-        for job in sorted(self.running, key=lambda job: not job.answering):
+        jobs = sorted(self.running, key=lambda job: not job.answering)
+        if worker.batches_tiles:
+            with suppress(Exception):  # Each job then encodes alone, so a fault is charged to its owner.
+                self._encode_together(jobs, schedule)
+        for job in jobs:
             try:
                 if not job.error:
                     self._schedule_job(job, schedule)
@@ -177,6 +181,19 @@ class Scheduler:
             for branch in (branch for branch in fed if branch.draft):
                 self.cache.extend(branch, branch.cached + len(branch.draft))
         return schedule
+
+    def _encode_together(self, jobs: list[Job], schedule: _Schedule) -> None:
+        """Lets the branches that are about to start share calls of the vision tower."""
+        encodings = []
+        for job in (job for job in jobs if not job.error and not all(b.id for b in job.branches)):
+            for branch in job.due(self.worker.capabilities):
+                if not branch.id and (images := branch.prompt.images):
+                    branch.features = branch.features or self.worker.features(branch.prompt)
+                    if branch.features.pending:
+                        encodings.append(Encoding(branch.features, images, branch.usage))
+        if len({encoding.features for encoding in encodings}) > 1:
+            schedule.starting |= {id(encoding.usage): encoding.usage for encoding in encodings}
+            schedule.tiles -= self.worker.encode_together(encodings, schedule.tiles)
 
     def _schedule_job(self, job: Job, schedule: _Schedule) -> None:
         """Feeds the job's due branches as far as the budget goes. Their last tokens go into one pass."""

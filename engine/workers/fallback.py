@@ -1,7 +1,7 @@
 """The transformers worker: any decoder-only image-text model, through its own forward and cache."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from .feature_cache import FeatureCache
 from .forward_batch import Features, ForwardBatch, NewBranch, Output, Span
 from .layer_taps import LayerTaps
 from .model_view import ModelView, shallow
-from .worker import Budget, Capabilities, Stage, Usage, max_rows
+from .worker import Budget, Capabilities, Encoding, Stage, Usage, max_rows
 
 # Each branch is a forward pass of its own, so more at once would only cost memory.
 _MAX_BRANCHES = 8
@@ -88,6 +88,9 @@ class TransformersWorker:
         if features.value is None:
             self._unencoded.setdefault(features, (prompt.images.key, usage))
         features.pending = False
+        return 0
+
+    def encode_together(self, encodings: Sequence[Encoding], tiles: int) -> int:
         return 0
 
     def run(self, batch: ForwardBatch, stage: Stage | None) -> Output | None:

@@ -40,13 +40,15 @@ class FeatureCache:
         self._recent.put(self._key(pixels), output, size)
 
     @contextmanager
-    def timed(self, usage: Usage) -> Iterator[None]:
-        """Books the time of a run of the tower."""
+    def timed(self, *usages: Usage) -> Iterator[None]:
+        """Books the time of a run of the tower to each request that waited for it."""
         began = time.perf_counter()
         yield
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        usage.vision_seconds += time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        for usage in usages:
+            usage.vision_seconds += seconds
 
     def clear(self) -> None:
         self._recent.clear()

@@ -16,6 +16,8 @@ class Features:
     value: Any = None
     tiles: dict[bytes, Tensor] = field(default_factory=dict)
     """The output for the tiles that are done, by their keys, while others remain."""
+    encoded: bool = False
+    """Whether the tower has run for any of them."""
     pending: bool = True
     """Whether the tower has more to do before the prompt's image tokens can be prefilled."""
 

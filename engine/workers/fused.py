@@ -20,7 +20,7 @@ from .model_view import ModelView
 from .program import Packed
 from .tile_runner import TileRunner
 from .vision import encoder_for
-from .worker import Budget, Capabilities, Drafting, Stage, Usage, max_rows
+from .worker import Budget, Capabilities, Drafting, Encoding, Stage, Usage, max_rows
 
 # Running answers pause for two or three tiles of a photograph, which has 13 to 17. With none waiting, the
 # budget only bounds the activations.
@@ -52,6 +52,7 @@ class FusedWorker:
             max_rows(len(decoder.head.weight)),
             slots=kv_bytes // self._storage.slot_bytes,
             separate_prefill=rounds and not self._invariant,
+            batches_tiles=together is None,
             drafting=Drafting(
                 backend.invariant_tokens or _DRAFTING_TOKENS,
                 # The shorter the read of the weights, the more a token's arithmetic shows beside it.
@@ -75,6 +76,9 @@ class FusedWorker:
                 f"{features.value.shape[1]}; build input_ids and pixel_values in one call of the processor"
             )
         return taken
+
+    def encode_together(self, encodings: Sequence[Encoding], tiles: int) -> int:
+        return self._tiles.encode_together(encodings, tiles)
 
     def run(self, batch: ForwardBatch, stage: Stage | None) -> Output | None:
         for branch in batch.new:

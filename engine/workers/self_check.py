@@ -39,6 +39,9 @@ _PASSES = (
     ((1, 1), (2, 1)),
     ((1, 6), (2, 10)),
     ((2, 1), (1, 1)),
+    ((1, 2), (2, 2)),
+    ((2, 3), (1, 1)),
+    ((2, 2), (1, 2)),
 )
 # The mean and own gains of the edited branches, by pass. They apply in one layer, to a span's last tokens.
 _GAINS = {
@@ -47,7 +50,7 @@ _GAINS = {
     9: {1: (0.0, 1.0), 2: (0.5, 0.5)},
     10: {1: (0.0, -1.0), 2: (1.0, 0.0)},
 }
-_VERIFYING = (3, 6)
+_VERIFYING = (11, 12, 13)
 """These passes read every token, as one with drafts does."""
 _EDITED_TOKENS = 7
 _IMAGES = {1: (*range(3, 70), *range(90, 150)), 2: range(3, 14)}

@@ -1,7 +1,7 @@
 """Runs a fused family's vision tower on any of a prompt's tiles, and puts their features together."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -21,6 +21,9 @@ class TiledEncoder:
     Features are [1 + DeepStack layers, image tokens, hidden]. Tiles are numbered as in `Images.tile_keys`.
     """
 
+    axis = 0
+    """The axis along which the tensors of `select` hold their tiles."""
+
     def __init__(self, view: ModelView, deepstack: bool) -> None:
         self._view, self._deepstack = view, deepstack
         self._arguments = set(inspect.signature(view.inner.get_image_features).parameters)
@@ -29,10 +32,18 @@ class TiledEncoder:
         """Returns the key of each tile that is not padding. Pixtral's tower takes its images together."""
         return {0: images.key} if "image_sizes" in images.inputs else dict(enumerate(images.tile_keys))
 
+    def select(self, inputs: Inputs, tiles: list[int]) -> dict[str, Tensor]:
+        """Returns the inputs that differ from tile to tile, for these tiles, unless they cannot be parted."""
+        return {} if "image_sizes" in inputs else {"pixel_values": inputs["pixel_values"][tiles]}
+
+    def kind(self, inputs: Inputs, selected: Inputs) -> Hashable:
+        """Tiles of one kind can share a call of the tower, whichever prompts they are from."""
+        shapes = [(name, x.shape[self.axis + 1 :], x.dtype, x.device) for name, x in sorted(selected.items())]
+        return *shapes, repr(sorted(_tower_settings(inputs).items()))
+
     def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
         """Returns the features of each of these tiles, from one call of the tower."""
-        own = {} if "image_sizes" in inputs else {"pixel_values": inputs["pixel_values"][tiles]}
-        return self._call({**inputs, **own}).tensor_split(len(tiles), dim=1)
+        return self._call({**inputs, **self.select(inputs, tiles)}).tensor_split(len(tiles), dim=1)
 
     def join(self, inputs: Inputs, encoded: list[Tensor]) -> Tensor:
         return torch.cat(encoded, dim=1)
@@ -47,6 +58,8 @@ class TiledEncoder:
 class IdeficsEncoder(TiledEncoder):
     """Tiles lie along the second axis. Those that pad a batch are all zeros, and the model skips them."""
 
+    axis = 1
+
     def keys(self, images: Images) -> dict[int, bytes]:
         # One row of pixels nearly always settles it, and a whole tile takes a millisecond to read.
         real = [
@@ -54,21 +67,22 @@ class IdeficsEncoder(TiledEncoder):
         ]
         return {at: images.tile_keys[at] for at in real or [0]}
 
-    def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
-        own = {name: inputs[name][:, tiles] for name in {"pixel_values", "pixel_attention_mask"} & {*inputs}}
-        return self._call({**inputs, **own}).tensor_split(len(tiles), dim=1)
+    def select(self, inputs: Inputs, tiles: list[int]) -> dict[str, Tensor]:
+        return {name: inputs[name][:, tiles] for name in {"pixel_values", "pixel_attention_mask"} & {*inputs}}
 
 
 class QwenEncoder(TiledEncoder):
     """The tower attends over a whole image, so each image counts as one tile."""
 
-    def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
+    def select(self, inputs: Inputs, tiles: list[int]) -> dict[str, Tensor]:
         grids = inputs["image_grid_thw"]
         images = inputs["pixel_values"].split(grids.prod(1).tolist())
-        patches = torch.cat([images[at] for at in tiles])
-        features = self._call({**inputs, "pixel_values": patches, "image_grid_thw": grids[tiles]})
-        sizes = [len(images[at]) * features.shape[1] // len(patches) for at in tiles]
-        return features.split_with_sizes(sizes, dim=1)
+        return {"pixel_values": torch.cat([images[at] for at in tiles]), "image_grid_thw": grids[tiles]}
+
+    def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
+        own = self.select(inputs, tiles)
+        features, patches = self._call({**inputs, **own}), own["image_grid_thw"].prod(1).tolist()
+        return features.split_with_sizes([count * features.shape[1] // sum(patches) for count in patches], 1)
 
 
 class AnyResEncoder(TiledEncoder):
@@ -81,10 +95,12 @@ class AnyResEncoder(TiledEncoder):
         real = (image * pixels.shape[1] + at for image, count in enumerate(counts) for at in range(count))
         return {at: images.tile_keys[at] for at in real}
 
+    def select(self, inputs: Inputs, tiles: list[int]) -> dict[str, Tensor]:
+        return {"pixel_values": inputs["pixel_values"].flatten(0, -4)[tiles]}
+
     def encode(self, inputs: Inputs, tiles: list[int]) -> Sequence[Tensor]:
         llava = import_module("transformers.models.llava.modeling_llava").LlavaModel
-        own = {name: value for name, value in inputs.items() if name.startswith("vision_")}
-        own["pixel_values"] = inputs["pixel_values"].flatten(0, -4)[tiles]
+        own = _tower_settings(inputs) | self.select(inputs, tiles)
         return self._call(own, llava.get_image_features.__get__(self._view.inner)).tensor_split(len(tiles), 1)
 
     def join(self, inputs: Inputs, encoded: list[Tensor]) -> Tensor:
@@ -116,6 +132,10 @@ def encoder_for(view: ModelView, deepstack: bool) -> TiledEncoder:
     if "pixel_attention_mask" in view.arguments:
         return IdeficsEncoder(view, deepstack)
     return (AnyResEncoder if hasattr(view.inner, "pack_image_features") else TiledEncoder)(view, deepstack)
+
+
+def _tower_settings(inputs: Inputs) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name.startswith("vision_")}
 
 
 def _by_token(features: Any) -> Tensor:

@@ -1,10 +1,11 @@
 """What the scheduler sees of a worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ..ops.contract import Launch
-from ..prompts.prompt import Prompt
+from ..prompts.prompt import Images, Prompt
 from .forward_batch import Features, ForwardBatch, Output
 
 
@@ -19,6 +20,14 @@ class Usage:
     vision_seconds: float = 0.0
     startup_seconds: float = 0.0
     """The time of the steps that encoded or prefilled for it, which includes `vision_seconds`."""
+
+
+class Encoding(NamedTuple):
+    """Features that are pending, the images that they are of, and whom the work is for."""
+
+    features: Features
+    images: Images
+    usage: Usage
 
 
 class Budget(NamedTuple):
@@ -59,6 +68,8 @@ class Capabilities:
     """Whether rounding depends on the size of a pass. A prompt's last token is then never prefilled with the
     others, since a warm cache leaves it alone too."""
     drafting: Drafting | None = None
+    batches_tiles: bool = False
+    """Whether the tower gains from taking the tiles of several prompts in one call."""
 
     @property
     def packs_branches(self) -> bool:
@@ -93,6 +104,9 @@ class Worker(Protocol):
 
     def encode(self, features: Features, prompt: Prompt, tiles: int, usage: Usage) -> int:
         """Runs the tower on at most this many of the tiles that remain, and returns how many it took."""
+
+    def encode_together(self, encodings: Sequence[Encoding], tiles: int) -> int:
+        """Gets ahead of `encode` for several prompts at once, and returns how many tiles it took."""
 
     def run(self, batch: ForwardBatch, stage: Stage | None) -> Output | None:
         """Runs one forward pass, then the stage. Returns None if no span asks for a row."""

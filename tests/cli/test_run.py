@@ -232,3 +232,11 @@ def test_logprobs_are_saved_for_each_token(run, rows, output):
         assert {len(step["top_logprobs"]) for step in steps} == {2}
     status, message = run()
     assert status == 2 and "logprobs = 2" in message
+
+
+def test_a_run_records_its_quantisation_and_resumes_with_no_other(run, rows, output):
+    assert run("--quantize", "int8")[0] == 0
+    manifest = Manifest.read(output)
+    assert manifest.settings["quantize"] == manifest.loaded["quantize"] == "int8"
+    status, message = run()
+    assert status == 2 and 'quantize = "int8", not null' in message

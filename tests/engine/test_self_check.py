@@ -465,7 +465,7 @@ def after_the_check(errors):
     """Raises each error once, in passes of a size that the check does not have."""
 
     def fault(launch, *arguments):
-        if errors and len(arguments[-1]) not in (1, 2, 16, 192):
+        if errors and len(arguments[-1]) not in (1, 2, 4, 16, 192):
             raise errors.pop()
         launch()
 

@@ -115,7 +115,7 @@ def test_a_choice_that_runs_out_of_memory_fails_alone(engine_for, monkeypatch, r
         if any(span.rows > 1 for span in batch.spans):
             raise torch.OutOfMemoryError
 
-    engine = engine_for("llava", runner=runner)
+    engine = engine_for("llava", runner=runner, draft_tokens=0)  # Then only the choice asks for several rows.
     watch(engine, monkeypatch, exhausted)
     tasks = [cf.Task(MESSAGES, "vcd"), cf.Task(MESSAGES, candidates=WORDS[:2]), cf.Task(MESSAGES, "icd")]
     results = dict(engine.stream(tasks, max_new_tokens=6))

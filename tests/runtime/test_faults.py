@@ -224,6 +224,7 @@ def test_two_thousand_mixed_requests_leave_memory_flat(engine_for):
         executor = engine._core.scheduler.worker._executor
         executor._programs.clear()
         executor._readouts.clear()
+        engine._core.scheduler._speculation.clear()  # Its history is bounded too, but not yet full.
         gc.collect()
         tensors = {
             x.untyped_storage().data_ptr(): x.untyped_storage().nbytes()

@@ -39,7 +39,7 @@ def lengths(engine, method):
 
 @both_runners
 def test_tpcd_encodes_the_image_and_computes_the_prefix_once(engine_for, tower_runs, family):
-    engine = engine_for(family)
+    engine = engine_for(family, draft_tokens=0)
     (safe, pressure), common = lengths(engine, "tpcd")
     stats = engine.chat(MESSAGES, cf.TPCD(beta=0), max_new_tokens=10).stats
     assert stats.vision_passes == tower_runs(engine) == 1
@@ -51,7 +51,7 @@ def test_tpcd_encodes_the_image_and_computes_the_prefix_once(engine_for, tower_r
 
 @both_runners
 def test_htdc_without_a_trigger_is_plain_decoding(engine_for, tower_runs, family):
-    engine = engine_for(family)
+    engine = engine_for(family, draft_tokens=0)
     reply = engine.chat(MESSAGES, cf.HTDC(trigger_center=9), max_new_tokens=10)
     assert (reply.stats.vision_passes, tower_runs(engine), reply.stats.trigger_rate) == (1, 1, 0)
     assert reply.stats.prefill_tokens == lengths(engine, "htdc")[0][0]
@@ -59,7 +59,7 @@ def test_htdc_without_a_trigger_is_plain_decoding(engine_for, tower_runs, family
 
 
 def test_both_probes_catch_up_in_one_pass(engine_for, tower_runs):
-    engine = engine_for()
+    engine = engine_for(draft_tokens=0)
     reply = engine.chat(MESSAGES, zoo.htdc_for("idefics3"), max_new_tokens=20)
     assert 0 < reply.stats.trigger_rate < 1
     assert reply.stats.forward_passes == 20 + sum(step.triggered for step in reply.steps)
@@ -68,7 +68,7 @@ def test_both_probes_catch_up_in_one_pass(engine_for, tower_runs):
 
 @both_runners
 def test_a_branch_waits_until_a_step_is_contested(engine_for, family):
-    engine = engine_for(family, cache_bytes=0)
+    engine = engine_for(family, cache_bytes=0, draft_tokens=0)
     stats = engine.chat(MESSAGES, cf.VCD(beta=1.0), max_new_tokens=10).stats
     assert (stats.vision_passes, stats.forward_passes) == (1, 10)
     assert engine.chat(MESSAGES, "icd", max_new_tokens=10).stats.vision_passes <= 1

@@ -68,6 +68,19 @@ def test_there_is_no_atomic_and_no_tf32(kernels):
         assert not re.search(r"\b(atom|red)\.|\.tf32", kernel.ptx), kernel
 
 
+def eight_bit():
+    torch.set_default_device("meta")
+    launch_projection("gate", 2, LLAVA, torch.bfloat16, int8=True)
+
+
+def test_int8_weights_are_read_in_wide_loads_and_nothing_spills():
+    for kernel in compiled(eight_bit, architectures=(90,)):
+        if kernel.name == "_project":
+            # A thread takes eight weights at a time where they go straight into a tensor core's operand.
+            least = 64 if "mma" in kernel.ptx else 128
+            assert kernel.spilled == 0 and min(kernel.load_widths_of("w = tl.load(rows")) >= least, kernel
+
+
 def test_the_matvec_loop_shuffles_nothing(kernels):
     matvecs = [kernel for kernel in kernels if kernel.name == "_project" and "mma" not in kernel.ptx]
     assert len(matvecs) == 8

@@ -43,6 +43,36 @@ def test_an_image_is_encoded_once_in_any_company(engine_for, family, together):
     assert tiles(FIRST, SECOND, SECOND) == both - first
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_requests_and_branches_share_a_call_of_the_tower(engine_for, family):
+    conversations = [zoo.conversation("Which?", *images) for images in ([FIRST], [SECOND], [SECOND, FIRST])]
+    methods = [cf.VCD(beta=0), cf.Plain(), cf.Plain()]
+    engine = engine_for(family, backend="torch")
+    calls = watched(engine, None)
+    replies = engine.chat(conversations, methods, max_new_tokens=3, logprobs=0)
+    assert len(calls) == 1 and [reply.stats.vision_passes for reply in replies] == [2, 1, 0]
+    for reply, messages, method in zip(replies, conversations, methods, strict=True):
+        trace = expected(engine, messages, method, 3)
+        assert_agrees(reply, trace)
+        wanted = float(trace.steps[0].logits["main"].log_softmax(0)[reply.token_ids[0]])
+        assert reply.steps[0].logprob == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda pixels: pixels * torch.nan, lambda pixels: 1 / 0], ids=["nan", "raise"]
+)
+def test_a_faulty_image_in_a_shared_call_fails_its_own_request(engine_for, spoil):
+    class Spoiled(cf.Method):
+        def plan(self, context):
+            return cf.Plan((cf.Contrast(cf.Variant("spoiled", pixels=spoil), 1.0),))
+
+    engine, messages = engine_for("llava", backend="torch"), zoo.conversation("Which?", SECOND)
+    tasks = [cf.Task(zoo.conversation("Which?", FIRST), Spoiled()), cf.Task(messages)]
+    results = dict(engine.stream(tasks, max_new_tokens=3))
+    assert isinstance(results[0], Exception)
+    assert_agrees(results[1], expected(engine, messages, cf.Plain(), 3))
+
+
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_a_noised_tile_is_not_taken_for_one_in_another_place(engine_for, family):
     engine = engine_for(family)

@@ -48,7 +48,7 @@ def test_each_kind_of_tower_gets_the_backends_attention_on_token_major_states(mo
 @torch.inference_mode()
 def test_bfloat16_on_avx2_takes_the_native_matmul(monkeypatch):
     monkeypatch.setattr(native, "instruction_sets", lambda: ["avx2"])
-    calls, layer = counted(monkeypatch, "linear"), torch.nn.Linear(40, 24).bfloat16()
+    calls, layer = counted(monkeypatch, "project"), torch.nn.Linear(40, 24).bfloat16()
     x = torch.randn(2, 9, 40, generator=torch.Generator().manual_seed(0)).bfloat16()
     torch.testing.assert_close(accelerated(layer)(x), layer(x))
     assert len(calls) == 1
