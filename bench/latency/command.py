@@ -1,4 +1,4 @@
-"""The options of `contrafuse-bench latency`, `throughput`, `drafts` and `kernels`."""
+"""The options of the commands that measure speed."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -187,6 +187,32 @@ def throughput(
         files = [read(requests, images or requests.parent, method, prompt_template) for method in chosen]
         work = prompt_template, flags.keywords(source.processor), max_new_tokens, baseline_rows, rounds
     report = measure(source.load(), files, Plan(public_name(source.model), requests.name, *work))
+    print(report)
+    write_json(output, report)
+
+
+def shell(
+    image: Annotated[Path, Argument(exists=True, dir_okay=False, help="A photograph.")],
+    model: flags.Model = flags.DEFAULT_MODEL,
+    methods: Annotated[Listed, listing("--method", "Default: plain, htdc, vcd.")] = None,
+    llama_cpp: Annotated[Path | None, Option(help="llama.cpp's folder, with llama-mtmd-cli built.")] = None,
+    prompt: Annotated[str, Option(help="The question.")] = PROMPT,
+    max_new_tokens: flags.MaxNewTokens = 128,
+    rounds: Rounds = 3,
+    output: Output = Path("shell.json"),
+) -> None:
+    """Time `contrafuse ask` on the CPU with default settings and in int8, beside llama.cpp's own command."""
+    chosen = split(methods) or ("plain", "htdc", "vcd")
+    reserve(output)
+    with busy("Starting"):
+        from .mtmd import require_built
+        from .shell import measure
+
+        for method in chosen:
+            flags.parse_method(method)
+    if llama_cpp:
+        require_built(llama_cpp)
+    report = measure(model, (str(image.absolute()), prompt), chosen, max_new_tokens, rounds, llama_cpp)
     print(report)
     write_json(output, report)
 

@@ -1,0 +1,74 @@
+"""llama.cpp on a whole request, tower included: its `llama-mtmd-cli`, with weights from its own converter."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from contrafuse.errors import InputError
+
+from .process import Timing, timed
+
+_TYPES = ("bf16", "f16", "q8_0")
+_PROGRAM, _CONVERTER = "build/bin/llama-mtmd-cli", "convert_hf_to_gguf.py"
+
+
+class Setup(NamedTuple):
+    decoder: str
+    tower: str
+    flash_attention: str
+
+    def __str__(self) -> str:
+        return f"{self.decoder} decoder, {self.tower} tower, flash attention {self.flash_attention}"
+
+
+def require_built(checkout: Path) -> None:
+    for name in (_CONVERTER, _PROGRAM):
+        if not (checkout / name).is_file():
+            raise InputError(f"--llama-cpp: {checkout} has no {name}; name llama.cpp's folder, and build it")
+
+
+class Mtmd:
+    def __init__(
+        self, checkout: Path, model: Path, folder: Path, request: Sequence[str], threads: int
+    ) -> None:
+        """Converts the checkpoint into `folder`. `request` is the image and the prompt."""
+        image, prompt = request
+        self._folder = folder
+        self._command = [checkout / _PROGRAM, "--image", image, "-p", prompt, "-t", threads]
+        self._command += ["--temp", 0, "--ignore-eos", "--perf", "--verbosity", 4]
+        for kind in _TYPES:
+            convert = [sys.executable, checkout / _CONVERTER, model, "--outtype", kind, "--outfile"]
+            timed([*convert, self._file("decoder", kind)])
+            timed([*convert, self._file("mmproj", kind), "--mmproj"])
+
+    def answer(self, setup: Setup, tokens: int) -> Timing:
+        """Its request is the sum of the parts that it reports, so its preprocessing and sampling are free."""
+        files = "-m", self._file("decoder", setup.decoder), "--mmproj", self._file("mmproj", setup.tower)
+        seconds, _, log = timed([*self._command, *files, "-fa", setup.flash_attention, "-n", tokens])
+        tower, decoder = (_total_seconds(log, part) for part in ("encoding done in", "eval time ="))
+        return Timing(seconds, tower + decoder, tower, tokens)
+
+    def _file(self, part: str, kind: str) -> Path:
+        return self._folder / f"{part}-{kind}.gguf"
+
+
+def fastest_setup(answer: Callable[[Setup], Timing]) -> Setup:
+    """Tries each type of weights once with each attention, and takes the best type for each part."""
+    trials = {(kind, flash): answer(Setup(kind, kind, flash)) for flash in ("on", "off") for kind in _TYPES}
+
+    def seconds(setup: Setup) -> float:
+        decoder, tower = (trials[kind, setup.flash_attention] for kind in (setup.decoder, setup.tower))
+        return decoder.request_s - decoder.tower_s + tower.tower_s
+
+    return min((Setup(*choice) for choice in product(_TYPES, _TYPES, ("on", "off"))), key=seconds)
+
+
+def _total_seconds(log: str, label: str) -> float:
+    if not (found := re.findall(rf"{label}\s*([\d.]+) ms", log)):
+        raise InputError(
+            f"llama-mtmd-cli printed no {label!r}; use the release that docs/performance.md names"
+        )
+    return sum(map(float, found)) / 1e3
