@@ -79,9 +79,10 @@ class Generation(Job):
         self.notifies_at_once = bool(options.callbacks.keys() - {"streamer"})
         # Rows in lockstep would all have to guess right, and a caller's processors may forbid any guess.
         steered = options.callbacks.keys() & {"logits_processor", "prefix_allowed_tokens_fn"}
-        self._drafter = (
-            None if steered or len(ids) > 1 else Drafter(branches[0].prompt.ids, limits.image_token)
-        )
+        # A caller's bias function would be called for the wrong guesses too.
+        biased = (edit := self.requests[0].plan.edit) and edit.bias
+        drafts = len(ids) == 1 and not (steered or biased)
+        self._drafter = Drafter(branches[0].prompt.ids, limits.image_token) if drafts else None
 
     @property
     def generations(self) -> Sequence["Generation"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 
+from ..prompts.prompt import Prompt
 from ..workers.worker import Capabilities
 from .job import Branch, Job
 from .pool import SlotPool
@@ -27,12 +28,7 @@ class PagedCache:
 
     def start(self, branch: Branch, siblings: Sequence[Branch]) -> Branch | None:
         """Sets `cached`. Another request's last prompt token is never reused, since it may need logits."""
-        prompt = branch.prompt
-        keys = self._keys[branch] = list[Hashable](prompt.ids)
-        if prompt.images and prompt.image_positions:
-            # The index is a trie, so keying the first image token keys all that follows.
-            count = len(prompt.image_positions)
-            keys[prompt.image_positions[0]] = (prompt.images.key, count, *sorted(prompt.token_inputs))
+        keys = self._keys[branch] = _prefix_keys(branch.prompt)
         reusable = len(keys) - 1
         if branch.scope:
             keys[reusable:] = [(branch.scope, token) for token in branch.tokens[reusable:]]
@@ -43,6 +39,10 @@ class PagedCache:
         branch.cached = len(branch.slots)
         self.pool.retain(branch.slots)
         return None
+
+    def has_images(self, prompt: Prompt) -> bool:
+        """Returns whether the KV of all the prompt's image tokens is there to be reused."""
+        return len(self.pool.match(_prefix_keys(prompt)[:-1])) > (prompt.image_positions or [0])[-1]
 
     def fork(self, child: Branch, parent: Branch) -> None:
         child.slots, self._keys[child] = parent.slots[: parent.cached], self._keys[parent]
@@ -90,6 +90,9 @@ class ForkedCache:
         self._checkpoints[branch] = {at for other, at in forks.items() if not other.id and at > branch.cached}
         return parent
 
+    def has_images(self, prompt: Prompt) -> bool:
+        return False
+
     def fork(self, child: Branch, parent: Branch) -> None:
         self._checkpoints[child] = set()
 
@@ -131,6 +134,15 @@ class ForkedCache:
 
 def kv_cache_for(worker: Capabilities) -> PagedCache | ForkedCache:
     return ForkedCache(worker) if worker.slots is None else PagedCache(worker.slots)
+
+
+def _prefix_keys(prompt: Prompt) -> list[Hashable]:
+    keys = list[Hashable](prompt.ids)
+    if prompt.images and prompt.image_positions:
+        # The index is a trie, so keying the first image token keys all that follows.
+        count = len(prompt.image_positions)
+        keys[prompt.image_positions[0]] = (prompt.images.key, count, *sorted(prompt.token_inputs))
+    return keys
 
 
 def _padded(branch: Branch) -> int:

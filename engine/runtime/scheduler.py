@@ -2,36 +2,27 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import count, pairwise
+from functools import partial
+from itertools import count
+from typing import TypeVar
 
 from ..errors import NotFiniteError
-from ..workers.forward_batch import ForwardBatch, NewBranch, Output, Span
-from ..workers.worker import Encoding, Usage, Worker
+from ..workers.forward_batch import ForwardBatch, NewBranch, Output
+from ..workers.worker import Encoding, Worker
 from .job import Branch, Job
 from .kv_cache import kv_cache_for
 from .sampler import Sampler
+from .schedule import Schedule
 from .speculation import Speculation
 
+Result = TypeVar("Result")
 
-@dataclass
-class _Schedule:
-    """One pass as it is being planned, with what is left of its budget."""
 
-    tokens: int
-    tiles: int
-    rows: int
-    starts: dict[Branch, int] = field(default_factory=dict)
-    """Where the span of each branch that is fed starts."""
-    jobs: dict[Job, bool] = field(default_factory=dict)
-    """The jobs that have tokens in the pass, and whether they are prefilling."""
-    ready: list[Job] = field(default_factory=list)
-    """The jobs whose due branches the pass reads."""
-    starting: dict[int, Usage] = field(default_factory=dict)
-    """The usage of each request that the pass encodes or prefills for, by id."""
+class _RescuedError(Exception):
+    """The pass is given up, and its jobs start again on another worker."""
 
 
 class Scheduler:
@@ -69,21 +60,18 @@ class Scheduler:
         self._admit()
         schedule, output = self._schedule(), None
         try:
-            batch = self._batch(schedule)
+            batch = schedule.batch(self.cache, self._new, self.worker.capabilities.packs_branches)
             if batch.spans:
                 stage = self.sampler.prepare(schedule.ready, batch)
-                try:
-                    output = self.worker.run(batch, stage)
-                except Exception as error:
-                    if self.rescue(error):
-                        return ended + self.retire()
-                    raise
+                output = self._launch(partial(self.worker.run, batch, stage))
                 if output and stage:
                     self.sampler.sample(schedule.ready, stage, output)
             for usage in schedule.starting.values():
                 usage.startup_seconds += time.perf_counter() - began
             if output:
                 self._advance(schedule.ready, batch, output)
+        except _RescuedError:
+            return ended + self.retire()
         except Exception as error:
             self._recover([job for job in schedule.jobs if not job.finished], error)
             return ended + self.retire()
@@ -133,6 +121,15 @@ class Scheduler:
             job.fail(error)
         return self.retire()
 
+    def _launch(self, work: Callable[[], Result]) -> Result:
+        """Runs a backend's kernels, whose failure may move the jobs to another backend."""
+        try:
+            return work()
+        except Exception as error:
+            if self.rescue(error):
+                raise _RescuedError from error
+            raise
+
     def _advance(self, jobs: list[Job], batch: ForwardBatch, output: Output) -> None:
         """Ends the jobs' steps. One whose draft was right takes its next step from the same pass."""
         while jobs:
@@ -144,7 +141,7 @@ class Scheduler:
                     job.fail(error)
             jobs = [job for job in jobs if self._speculation.accept(job, self.worker.capabilities)]
             if stage := self.sampler.prepare(jobs, batch):
-                stage.bind(output)()
+                self._launch(stage.bind(output))
                 self.sampler.sample(jobs, stage, output)
 
     def _admit(self) -> None:
@@ -161,10 +158,10 @@ class Scheduler:
     def _fit(self, jobs: list[Job]) -> bool:
         return len(jobs) <= self.max_batch and not any(job.isolated for job in jobs) and self.cache.fits(jobs)
 
-    def _schedule(self) -> _Schedule:
+    def _schedule(self) -> Schedule:
         worker = self.worker.capabilities
         busy = len(self.running) > 1 and any(job.answering for job in self.running)
-        schedule = _Schedule(*(worker.busy_budget if busy else worker.idle_budget), worker.max_rows)
+        schedule = Schedule(*(worker.busy_budget if busy else worker.idle_budget), worker.max_rows)
         jobs = sorted(self.running, key=lambda job: not job.answering)
         if worker.batches_tiles:
             with suppress(Exception):  # Each job then encodes alone, so a fault is charged to its owner.
@@ -182,12 +179,16 @@ class Scheduler:
                 self.cache.extend(branch, branch.cached + len(branch.draft))
         return schedule
 
-    def _encode_together(self, jobs: list[Job], schedule: _Schedule) -> None:
+    def _encode_together(self, jobs: list[Job], schedule: Schedule) -> None:
         """Lets the branches that are about to start share calls of the vision tower."""
         encodings = []
         for job in (job for job in jobs if not job.error and not all(b.id for b in job.branches)):
             for branch in job.due(self.worker.capabilities):
-                if not branch.id and (images := branch.prompt.images):
+                if (
+                    not branch.id
+                    and (images := branch.prompt.images)
+                    and not self.cache.has_images(branch.prompt)
+                ):
                     branch.features = branch.features or self.worker.features(branch.prompt)
                     if branch.features.pending:
                         encodings.append(Encoding(branch.features, images, branch.usage))
@@ -195,7 +196,7 @@ class Scheduler:
             schedule.starting |= {id(encoding.usage): encoding.usage for encoding in encodings}
             schedule.tiles -= self.worker.encode_together(encodings, schedule.tiles)
 
-    def _schedule_job(self, job: Job, schedule: _Schedule) -> None:
+    def _schedule_job(self, job: Job, schedule: Schedule) -> None:
         """Feeds the job's due branches as far as the budget goes. Their last tokens go into one pass."""
         due = job.due(self.worker.capabilities)
         # A branch that can reuse the tokens which an earlier one reads starts only when those have been fed.
@@ -221,7 +222,7 @@ class Scheduler:
             self._feed(job, branch, len(branch.tokens), schedule)
         schedule.ready.append(job)
 
-    def _prefill(self, job: Job, branch: Branch, goal: int, schedule: _Schedule) -> bool:
+    def _prefill(self, job: Job, branch: Branch, goal: int, schedule: Schedule) -> bool:
         """Brings the branch towards `goal` cached tokens, and returns whether it has got there."""
         if not branch.id and not (schedule.tokens > 0 and self._start(job, branch, schedule)):
             return False
@@ -232,7 +233,7 @@ class Scheduler:
             self._feed(job, branch, end, schedule)
         return branch.cached >= goal or least > goal
 
-    def _start(self, job: Job, branch: Branch, schedule: _Schedule) -> bool:
+    def _start(self, job: Job, branch: Branch, schedule: Schedule) -> bool:
         """Finds what the branch can reuse. If it needs features that are pending, it must try again."""
         prompt, usage = branch.prompt, branch.usage
         schedule.starting[id(usage)] = usage
@@ -267,29 +268,13 @@ class Scheduler:
         branch.id = next(number for number in count(1) if number not in self._started)
         self._started[branch.id] = branch
 
-    def _feed(self, job: Job, branch: Branch, end: int, schedule: _Schedule) -> None:
+    def _feed(self, job: Job, branch: Branch, end: int, schedule: Schedule) -> None:
         self.cache.extend(branch, end)
         schedule.starts.setdefault(branch, branch.cached)
         schedule.jobs[job] = branch.prefilling or schedule.jobs.get(job, False)
         if branch.prefilling:
             schedule.starting[id(branch.usage)] = branch.usage
         branch.cached = end
-
-    def _batch(self, schedule: _Schedule) -> ForwardBatch:
-        batch = ForwardBatch(slots=self.cache.slots, prefill=any(schedule.jobs.values()))
-        row, counted = 0, set[int]()
-        for branch, start in schedule.starts.items():
-            batch.new += [self._new.pop(branch)] if branch in self._new else []
-            spans = _spans(branch, start, self.cache.cuts(branch, start))
-            batch.spans += spans
-            if spans[-1].rows:
-                branch.row, row = row, row + branch.rows + len(branch.draft)
-                branch.prefilling = False
-            if not self.worker.capabilities.packs_branches or id(branch.usage) not in counted:
-                branch.usage.forward_passes += len(spans)
-                counted.add(id(branch.usage))
-        batch.layers = tuple(sorted({layer for span in batch.spans for layer in span.layers}))
-        return batch
 
     def _recover(self, jobs: list[Job], error: Exception) -> None:
         """After a failed pass the KV may be half written. Jobs that shared it try again, each alone."""
@@ -317,32 +302,3 @@ class Scheduler:
         for branch in branches:
             branch.slots = []
         self._release(branches)
-
-
-def _spans(branch: Branch, start: int, cuts: Mapping[int, bool]) -> list[Span]:
-    """Returns the branch's tokens from `start` to `cached`, cut at these places, and then its draft."""
-    spans, images = [], branch.prompt.image_positions
-    ends = sorted(at for at in cuts if start < at < branch.cached)
-    for begin, end in pairwise([start, *ends, branch.cached]):
-        rows = max(0, end - max(begin, len(branch.tokens) - branch.rows))
-        features = branch.features if begin <= (images or [0])[-1] else None
-        layers = branch.layers if rows else ()
-        tokens = branch.tokens[begin:end]
-        if end == branch.cached:
-            tokens, rows = tokens + branch.draft, rows + len(branch.draft)
-        spans.append(
-            Span(
-                branch.id,
-                begin,
-                tokens,
-                branch.slots,
-                rows,
-                layers,
-                features,
-                images,
-                cuts.get(end, False),
-                branch.edit,
-                len(branch.prompt.ids) - 1,
-            )
-        )
-    return spans

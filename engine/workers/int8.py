@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..methods.checkpoint import weight_signs
 from ..ops.contract import Linear
 from ..ops.torch_decoder import project
@@ -64,7 +65,15 @@ def int8_twin(model: Any, tower: bool) -> Any:
         for module in (module for part in parts for module in part.modules()):
             if type(module) is nn.Linear and module not in replaced:
                 replaced[module] = Int8Linear(module)
-    return _with_replaced(model, replaced)
+    twin: Any = _with_replaced(model, replaced)
+    if twin is not model:
+        twin.save_pretrained = _refuse_saving
+    return twin
+
+
+def _refuse_saving(*arguments: Any, **options: Any) -> None:
+    """transformers would load the folder without its scales, and the model would then talk nonsense."""
+    raise InputError("an int8 model cannot be saved; keep the original, and load it with quantize='int8'")
 
 
 def _column_sizes(weight: Tensor) -> Tensor:

@@ -70,6 +70,11 @@ class IdeficsEncoder(TiledEncoder):
     def select(self, inputs: Inputs, tiles: list[int]) -> dict[str, Tensor]:
         return {name: inputs[name][:, tiles] for name in {"pixel_values", "pixel_attention_mask"} & {*inputs}}
 
+    def kind(self, inputs: Inputs, selected: Inputs) -> Hashable:
+        """An image that is all zeros goes alone, since beside others it would be skipped as padding."""
+        pixels = selected["pixel_values"]
+        return super().kind(inputs, selected) if pixels[0, 0, 0, 0].any() or pixels.any() else object()
+
 
 class QwenEncoder(TiledEncoder):
     """The tower attends over a whole image, so each image counts as one tile."""

@@ -131,6 +131,20 @@ def test_a_full_batch_and_a_callers_processor_get_no_drafts(engine_for):
     assert min(reply.stats.forward_passes for reply in (steered, *crowded)) >= TOKENS
 
 
+def test_a_callers_bias_sees_each_step_once(engine_for, monkeypatch):
+    seen = []
+
+    class Watching(cf.Method):
+        def plan(self, context):
+            return cf.Plan(
+                edit=cf.AttentionEdit((1,), bias=lambda e, layer, step: seen.append(step) or 0 * e)
+            )
+
+    guess_from(monkeypatch, [1] * TOKENS, wrong=0)
+    engine_for().chat(MESSAGES, Watching(), **LENGTH)
+    assert seen == list(range(1, TOKENS + 1))
+
+
 def test_a_pass_that_fails_while_it_verifies_loses_no_step(engine_for, monkeypatch):
     undrafted = engine_for(draft_tokens=0).chat(MESSAGES, **LENGTH)
     guess_from(monkeypatch, undrafted.token_ids, wrong=0)

@@ -111,6 +111,8 @@ def test_from_pretrained_frees_the_originals_and_still_knows_the_checkpoint(tiny
     wrapped = cf.Engine(whole.model, whole.processor, quantize="int8")
     ours, theirs = (one.chat(MESSAGES, "htdc", max_new_tokens=8).steps for one in (engine, wrapped))
     assert engine.runner == "fused" and ours == theirs
+    with pytest.raises(cf.InputError, match="cannot be saved"):
+        engine.model.save_pretrained(tiny_checkpoint / "int8")
     # The model is still one that transformers can run.
     ids = engine.model.generate(**tokenized(engine.processor, MESSAGES), max_new_tokens=4)
     assert ids[0, -4:].tolist() == engine.chat(MESSAGES, max_new_tokens=4).token_ids

@@ -107,3 +107,25 @@ def test_a_tiles_key_covers_its_mask_and_its_grid():
     grids = torch.tensor([[1, 2, 4], [1, 2, 4], [1, 4, 2]])
     wide, same, tall = tile_keys({"pixel_values": torch.ones(24, 5), "image_grid_thw": grids})
     assert wide == same != tall
+
+
+def test_an_image_of_zeros_is_not_taken_for_padding_in_a_shared_call(engine_for):
+    class Zeroed(cf.Method):
+        def plan(self, context):
+            return cf.Plan((cf.Contrast(cf.Variant("zero", pixels=torch.zeros_like), 1.0),))
+
+    messages, steps = zoo.conversation("Which?", FIRST), []
+    for backend in ("native", "torch"):
+        engine = cf.Engine(*zoo.load("smolvlm"), backend=backend)
+        options = {"processor_kwargs": {"do_image_splitting": False}, "max_new_tokens": 1, "logprobs": 0}
+        steps += engine.chat(messages, Zeroed(), **options).steps
+    assert steps[0].branch_logprobs == pytest.approx(steps[1].branch_logprobs, abs=1e-3)
+
+
+def test_the_tower_does_not_run_for_images_whose_kv_is_kept(engine_for):
+    engine, messages = engine_for("llava", backend="torch"), zoo.conversation("Which?", FIRST)
+    calls = watched(engine, None)
+    for _ in range(2):
+        engine.chat(messages, cf.VCD(beta=0), max_new_tokens=1)
+        engine._core.scheduler.worker.clear()
+    assert calls == [2]
