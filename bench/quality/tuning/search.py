@@ -73,9 +73,7 @@ class Search:
             self.fates |= dict.fromkeys(live[len(kept) :], "outranked")
             self._measure(["plain", *kept], slice(seen, seen + size))
             live, seen = kept, seen + size
-        for label in live:
-            own = self.comparisons[label]
-            self.fates[label] = broken_limit(own) or ("outranked" if own.chair.value < 0 else "no gain")
+        self.fates |= {label: self._fault(label) or "outranked" for label in live}
         ahead = [label for label in live if self.fates[label] == "outranked"]
         if winner := max(ahead, key=lambda label: expected_gain(self.comparisons[label]), default=None):
             self.fates[winner] = "winner"
@@ -85,6 +83,11 @@ class Search:
         """How many of the reporting half fit in the time that is left. It is fixed before any is seen."""
         affordable = int((self.seconds - self.spent) / self._image_seconds([winner]))
         return min(self.reporting_images, max(FIRST_IMAGES, affordable))
+
+    def _fault(self, label: str) -> str | None:
+        """Says why the candidate could not win as it stands, if it could not."""
+        own = self.comparisons[label]
+        return broken_limit(own) or (None if own.chair.value < 0 else "no gain")
 
     def _admit(self, images: int) -> list[str]:
         """Times a few of the cheapest candidates on the first images, and then adds as many as fit."""
@@ -140,8 +143,10 @@ class Search:
 
     def _left(self, live: Sequence[str]) -> float:
         """The seconds left for the search, once those that the leader would need to report are set aside."""
-        report = min(self.reporting_images * self._image_seconds(live[:1]), _REPORT_SHARE * self.seconds)
-        return self.seconds - report - self.spent
+        report = self.reporting_images * self._image_seconds(live[:1])
+        # Once a lone candidate is ahead, the reporting half needs the time more.
+        settled = len(live) == 1 and live[0] in self.comparisons and not self._fault(live[0])
+        return self.seconds - self.spent - (report if settled else min(report, _REPORT_SHARE * self.seconds))
 
     def _image_seconds(self, labels: Sequence[str]) -> float:
         return self._unit_seconds * (_SHARED_COST + sum(self.costs[label] for label in labels))

@@ -55,6 +55,11 @@ def test_saying_less_and_looping_lose_at_once():
     assert [len(search.captions[label]) for label in ("terse", "loop", winner)] == [16, 16, 200]
 
 
+def test_a_lone_leader_leaves_the_time_to_the_reporting_half():
+    winner, search = searched({"terse": (TERSE, 1), "good": (HONEST, 0.5)}, seconds=500)
+    assert winner == "good" and search.images_to_report(winner) == 200
+
+
 def test_a_little_looping_is_beyond_the_limit_too():
     assert searched({"loop": (LOOPING, 0.07), "same": (PLAIN, 1)}, 1e6)[0] is None
 
