@@ -12,6 +12,7 @@ from contrafuse.errors import InputError
 from .process import Timing, timed
 
 _TYPES = ("bf16", "f16", "q8_0")
+_TOWER = "(?:slice encoded|encoding done) in"  # Its releases use either wording.
 _PROGRAM, _CONVERTER = "build/bin/llama-mtmd-cli", "convert_hf_to_gguf.py"
 
 
@@ -45,11 +46,13 @@ class Mtmd:
             timed([*convert, self._file("mmproj", kind), "--mmproj"])
 
     def answer(self, setup: Setup, tokens: int) -> Timing:
-        """Its request is the sum of the parts that it reports, so its preprocessing and sampling are free."""
+        """Its request is the total time that it reports, less the loading."""
         files = "-m", self._file("decoder", setup.decoder), "--mmproj", self._file("mmproj", setup.tower)
         seconds, _, log = timed([*self._command, *files, "-fa", setup.flash_attention, "-n", tokens])
-        tower, decoder = (_total_seconds(log, part) for part in ("encoding done in", "eval time ="))
-        return Timing(seconds, tower + decoder, tower, tokens)
+        total, loading, tower = (
+            _total_seconds(log, label) for label in ("total time =", "load time =", _TOWER)
+        )
+        return Timing(seconds, total - loading, tower, tokens)
 
     def _file(self, part: str, kind: str) -> Path:
         return self._folder / f"{part}-{kind}.gguf"
@@ -68,7 +71,5 @@ def fastest_setup(answer: Callable[[Setup], Timing]) -> Setup:
 
 def _total_seconds(log: str, label: str) -> float:
     if not (found := re.findall(rf"{label}\s*([\d.]+) ms", log)):
-        raise InputError(
-            f"llama-mtmd-cli printed no {label!r}; use the release that docs/performance.md names"
-        )
+        raise InputError(f"llama-mtmd-cli printed no {label!r}; try another release of llama.cpp")
     return sum(map(float, found)) / 1e3

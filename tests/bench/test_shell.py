@@ -17,12 +17,11 @@ import sys
 def after(flag):
     return sys.argv[sys.argv.index(flag) + 1]
 decoder, tower = (open(after(flag)).read() for flag in ("-m", "--mmproj"))
-slow = 2 if after("-fa") == "on" else 1
-for _ in range(2):
-    print("mtmd batch encoding done in", slow * (300 if tower == "f16" else 400), "ms", file=sys.stderr)
-print("load time = 9000.00 ms\\nprompt eval time =  50.00 ms / 9 tokens", file=sys.stderr)
-token_ms = 10.5 if decoder == "q8_0" else 20
-print("  eval time = ", int(after("-n")) * token_ms, "ms / 2 runs", file=sys.stderr)
+tile_ms = (2 if after("-fa") == "on" else 1) * (300 if tower == "f16" else 400)
+decoding_ms = int(after("-n")) * (10.5 if decoder == "q8_0" else 20)
+print(f"image slice encoded in {tile_ms} ms\\n" * 2, file=sys.stderr)
+print(f"load time = 9000.00 ms\\nprompt eval time = {2 * tile_ms + 50} ms / 9 tokens", file=sys.stderr)
+print(f"total time =  {9000 + 2 * tile_ms + 50 + decoding_ms} ms / 13 tokens", file=sys.stderr)
 """
 CONVERTER = "import sys; open(sys.argv[5], 'w').write(sys.argv[3])"
 
