@@ -11,6 +11,7 @@ from matplotlib import cbook
 from zoo import conversation
 
 import contrafuse as cf
+from contrafuse.methods import tuned
 from contrafuse.prompts.images import load_image
 
 pytestmark = pytest.mark.weights
@@ -87,7 +88,32 @@ def test_bfloat16_is_no_less_exact_than_in_transformers(engine):
     assert ours.abs().max() <= 1.5 * theirs.abs().max()
 
 
+def assert_tuned(engine, file):
+    """The package's file for this checkpoint is found, and changes the answer."""
+    options = {"max_new_tokens": 12, "processor_kwargs": ONE_TILE}
+    found, named, plain = (
+        engine.chat(conversations()[0], method, **options).token_ids
+        for method in ("tuned", tuned.FOLDER / file, "plain")
+    )
+    assert found == named != plain
+
+
+def test_tuned_knows_the_checkpoint_in_int8_too_which_stays_near_float32(engine):
+    rounded = cf.Engine.from_pretrained(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", dtype="float32", quantize="int8"
+    )
+    for one in (engine, rounded):
+        assert_tuned(one, "SmolVLM-256M-Instruct.json")
+    inputs = tokenized(engine.processor, conversations()[0], **ONE_TILE).to(engine.model.device)
+    options = {**inputs, "max_new_tokens": 64, "return_dict_in_generate": True, "output_logits": True}
+    truth = engine.generate(**options)
+    options["prefix_allowed_tokens_fn"] = lambda row, ids: [int(truth.sequences[0, len(ids)])]
+    p, q = (torch.cat(output.logits).log_softmax(1) for output in (truth, rounded.generate(**options)))
+    assert 0 < (p.exp() * (p - q)).sum(1).mean() < 0.01  # Over many captions it is 0.003.
+
+
 def test_the_larger_model():
     engine = cf.Engine.from_pretrained("HuggingFaceTB/SmolVLM-500M-Instruct", dtype="float32")
     for method in (cf.Plain(), *METHODS):
         check(engine, conversations()[:1], method, 10)
+    assert_tuned(engine, "SmolVLM-500M-Instruct.json")
