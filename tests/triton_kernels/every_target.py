@@ -32,7 +32,7 @@ def real_models():
     launch_step(LLAVA, torch.float16)
     launch_step(QWEN, torch.bfloat16, dense=True)
     launch_step(SMOL_256M, torch.float32)
-    for kind, tokens in (("qkv", 2), ("down", 4), ("gate", 16), ("head", 128)):
+    for kind, tokens in (("qkv", 1), ("down", 2), ("gate", 16), ("head", 128)):
         launch_projection(kind, tokens, LLAVA, torch.float16, padded=False, int8=True)
     launch_step(LLAVA, torch.float16, int8=True)
 

@@ -18,7 +18,8 @@ from .timing import time_cold
 Route = Tile | Literal["library"]
 """The fused kernel with this tile, or torch's matmul (cuBLAS) between pointwise kernels."""
 
-_MATVEC_TOKENS = 4
+_MATVEC_TOKENS, _INT8_MATVEC_TOKENS = 4, 2
+"""A thread holds twice as many int8 weights, and their inputs for more tokens would spill."""
 _MARGIN = 0.98
 """A later route has to beat the best so far by this factor, so that noise seldom decides between equals."""
 
@@ -85,11 +86,11 @@ def candidates(projection: Projection) -> list[Route]:
     tokens, size = triton.next_power_of_2(len(projection.x)), projection.dtype.itemsize
     gpu = gpu_of(projection.x.device)
     routes: list[Route] = []
-    if tokens <= _MATVEC_TOKENS:
+    weight_size = projection.linears[0][0].itemsize
+    if tokens <= (_INT8_MATVEC_TOKENS if weight_size == 1 else _MATVEC_TOKENS):
         # 128 threads take 16 bytes each of 8 rows: ahead of use through shared memory, or straight.
         depths = (3, 1) if gpu.ampere else (1,)
-        inputs = 128 * 16 // projection.linears[0][0].itemsize
-        routes += [Tile(tokens, 8, inputs, stages=stages) for stages in depths]
+        routes += [Tile(tokens, 8, 128 * 16 // weight_size, stages=stages) for stages in depths]
     if gpu.has_tensor_cores_for(projection.dtype):
         tokens = min(max(tokens, DOT_TOKENS), 64)
         for rows, inputs in ((32, 256 if tokens == DOT_TOKENS else 128), (64, 128)):
