@@ -1,4 +1,4 @@
-"""The method "tuned", and beside it the files that `contrafuse-bench tune` wrote for some checkpoints."""
+"""The method "tuned", and beside it the winners of `contrafuse-bench tune` on some checkpoints."""
 
 from dataclasses import dataclass
 from pathlib import Path
