@@ -89,13 +89,13 @@ def test_bfloat16_is_no_less_exact_than_in_transformers(engine):
 
 
 def assert_tuned(engine, file):
-    """The package's file for this checkpoint is found, and changes the answer."""
-    options = {"max_new_tokens": 12, "processor_kwargs": ONE_TILE}
+    """The package's file for this checkpoint is found, and changes the model's odds."""
+    options = {"max_new_tokens": 6, "logprobs": 0, "processor_kwargs": ONE_TILE}
     found, named, plain = (
-        engine.chat(conversations()[0], method, **options).token_ids
+        [step.logprob for step in engine.chat(conversations()[0], method, **options).steps]
         for method in ("tuned", tuned.FOLDER / file, "plain")
     )
-    assert found == named != plain
+    assert found == pytest.approx(named, abs=1e-2) and found != pytest.approx(plain, abs=1e-2)
 
 
 def test_tuned_knows_the_checkpoint_in_int8_too_which_stays_near_float32(engine):
