@@ -207,7 +207,8 @@ def test_tied_weights_are_read_once_and_all_in_one_launch(device, monkeypatch):
 def test_weights_can_be_resized_swapped_and_freed(model):
     watcher = ModelWatcher(model)
     weight(model).untyped_storage().resize_(2 * weight(model).nbytes)
-    torch.utils.swap_tensors(weight(model), nn.Parameter(weight(model).detach().clone()))
+    # An equal copy could land at the address that the resizing has freed, and would then be no change.
+    torch.utils.swap_tensors(weight(model), nn.Parameter(weight(model).detach() + 1))
     assert_fires_once(watcher)
     storage = weakref.ref(weight(model).untyped_storage())
     del layer(model).mlp
