@@ -12,7 +12,8 @@
 namespace contrafuse::ISA {
 namespace {
 
-constexpr Size kPiece = 64;
+// The first pieces are short, to give each thread some of a short context. Longer ones cost less for each key.
+constexpr Size piece_length(Size begin) { return begin < 256 ? 64 : 256; }
 
 template <class T>
 struct Token {
@@ -46,7 +47,7 @@ class Decoding {
     for (Size i = 0; i < stretch_count_; ++i) keys += kv_heads_ * stretches_[i].length;
     threads_ = threads_for(2 * keys * dim_, threads_);
     for (Stretch* stretch = stretches_; stretch < stretches_ + stretch_count_; ++stretch) {
-      stretch->pieces = ceil_div(stretch->length, kPiece);
+      for (Size at = 0; at < stretch->length; at += piece_length(stretch->begin + at)) ++stretch->pieces;
       stretch->first_piece = stretch->tokens->pieces;
       for (Size t = 0; t < stretch->count; ++t) stretch->tokens[t].pieces += stretch->pieces;
       pieces += stretch->pieces;
@@ -105,7 +106,8 @@ class Decoding {
   // It counts whole pieces only.
   static Size common_prefix(const int32_t* a, const int32_t* b, Size most) {
     Size n = 0;
-    while (n + kPiece <= most && !memcmp(a + n, b + n, kPiece * sizeof *a)) n += kPiece;
+    while (n + piece_length(n) <= most && !memcmp(a + n, b + n, piece_length(n) * sizeof *a))
+      n += piece_length(n);
     return n;
   }
 
@@ -130,8 +132,8 @@ class Decoding {
     Size count = 0, total = 0;
     for (Size h = 0; h < kv_heads_; ++h)
       for (const Stretch* stretch = stretches_; stretch < stretches_ + stretch_count_; ++stretch)
-        for (Size i = 0; i < stretch->pieces; ++i) {
-          const Size begin = i * kPiece, length = min(kPiece, stretch->length - begin);
+        for (Size i = 0, begin = 0, length; i < stretch->pieces; ++i, begin += length) {
+          length = min(piece_length(stretch->begin + begin), stretch->length - begin);
           const Size cost =
               length * (stretch->count * group_ + 4);  // reading a key is worth some four queries
           const Piece<T> piece{row_of<T>(job_.keys, 0, h), row_of<T>(job_.values, 0, h),

@@ -161,6 +161,7 @@ PASSES = {
     "decode-wide-group": Pass(((70, 1),), heads=7, kv_heads=1, head_dim=128, norms=True),
     "decode-odd-head": Pass(((9, 1), (3, 2)), heads=3, kv_heads=3, head_dim=22, norms=True),
     "shared-prefix": Pass(((45, 1), (50, 1), (40, 1)), head_dim=64, shared=40),
+    "long-shared-prefix": Pass(((600, 2), (790, 1)), heads=2, kv_heads=1, shared=530),
     "padding": Pass(((20, 1), (5, 2)), padding=5),
     "catch-up": Pass(((66, 1), (60, 7), (30, 19)), heads=3, kv_heads=1, head_dim=80, shared=25),
     "prefix-written-now": Pass(((0, 21), (17, 6), (17, 1)), norms=True, shared=17),
