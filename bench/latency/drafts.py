@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from contrafuse.cli import flags
+from contrafuse.datasets.weights import dtype_name
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
 from contrafuse.methods.registry import AnyMethod, describe
@@ -93,7 +94,7 @@ def measure(engine: Engine, images: Sequence[Path], methods: Sequence[AnyMethod]
         (tokens, rate, ms), (_, plain_rate, plain_ms) = map(_decoding, zip(*pairs, strict=True))
         same = sum(ours.token_ids == theirs.token_ids for ours, theirs in pairs)
         rows.append(Row(describe(method), tokens, rate, plain_rate, ms, plain_ms, same))
-    dtype = str(engine.model.dtype).removeprefix("torch.")
+    dtype = dtype_name(engine.model)
     return Report(Machine.of(engine.model.device), plan, dtype, engine.backend, rows)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from contrafuse.cli.console import busy, note
+from contrafuse.datasets.weights import dtype_name
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
 from contrafuse.methods import HTDC
@@ -106,7 +107,7 @@ def _time(settings: Settings, resources: ExitStack, save: Save) -> tuple[Report,
 
     subject = Subject(
         weights="random" if settings.shape else "pretrained",
-        dtype=str(model.dtype).removeprefix("torch."),
+        dtype=dtype_name(model),
         weight_bytes=sum(weight.nbytes for weight in model.parameters()),
         decoder_bytes=bandwidth.decoder_bytes(model),
         prompt_tokens=workload.prompt_tokens,

@@ -12,6 +12,7 @@ from contrafuse.cli.flags import decoding
 from contrafuse.datasets.requests import Item, Requests
 from contrafuse.datasets.results import read_results
 from contrafuse.datasets.running import run
+from contrafuse.datasets.weights import dtype_name
 from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.methods.registry import AnyMethod, describe, resolve
@@ -113,7 +114,7 @@ def measure(engine: Engine, files: Sequence[Sequence[Task]], plan: Plan) -> Repo
     """`files` holds the file's tasks once for each method."""
     rows = [row for tasks in files for row in _compare(engine, tasks, plan)]
     methods = [describe(resolve(tasks[0].method)) for tasks in files]
-    dtype = str(engine.model.dtype).removeprefix("torch.")
+    dtype = dtype_name(engine.model)
     return Report(Machine.of(engine.model.device), plan, dtype, engine.backend, engine.runner, methods, rows)
 
 

@@ -18,11 +18,16 @@ def identify(model: Any, revision: str | None) -> dict[str, str]:
     digests = [hashlib.sha256(sample.cpu().numpy().tobytes()).digest() for sample in samples]
     commit = _commit(model.name_or_path, revision)
     return {
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": dtype_name(model),
         **({"commit": commit} if commit else {}),
         # Sorted, because releases of transformers name and order the weights differently.
         "weights": hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16],
     }
+
+
+def dtype_name(model: Any) -> str:
+    """The model's dtype as `--dtype` takes it."""
+    return str(model.dtype).removeprefix("torch.")
 
 
 def _commit(name: str, revision: str | None) -> str | None:
