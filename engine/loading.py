@@ -1,8 +1,11 @@
 """Getting hold of the transformers model."""
 
+from contextlib import suppress
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationMixin
@@ -30,7 +33,7 @@ def load(
     check("quantize", quantize, Quantization)
     device = device_named(device)
     require_safe_process(device)
-    source: dict[str, Any] = {"revision": revision, "trust_remote_code": remote}
+    source: dict[str, Any] = {"revision": _pinned(name, revision), "trust_remote_code": remote}
     try:
         processor = AutoProcessor.from_pretrained(name, **source)
         dtype = dtype or _fast_dtype(AutoConfig.from_pretrained(name, **source).dtype, device)
@@ -42,6 +45,14 @@ def load(
     if device.type == "cpu":
         move_to_huge_pages(model)
     return model.to(device), processor
+
+
+def _pinned(name: str, revision: str | None) -> str | None:
+    """Asks the Hub once, so that all files come from one commit and the cached ones cost no more requests."""
+    if not Path(name).exists():
+        with suppress(Exception):  # Loading meets the same fault, and explains it.
+            return huggingface_hub.resolve_revision(name, revision=revision)
+    return revision
 
 
 def _fast_dtype(stored: torch.dtype | None, device: torch.device) -> str:

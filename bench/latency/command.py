@@ -62,6 +62,9 @@ def latency(
     peers: Annotated[
         Listed, listing("--peer", "generate, loop and batched (the default); compiled, llama; or none.")
     ] = None,
+    twins: Annotated[
+        Listed, listing("--also", "Time the engine with logprobs, through submit, or with drafts as well.")
+    ] = None,
     images: Annotated[
         Listed, Option("--image", help="A file or URL; may be repeated. Default: a drawing.")
     ] = None,
@@ -126,6 +129,7 @@ def latency(
         parameters=tuple(parameters or ()),
         trigger_rates=tuple(map(_percentage, split(trigger_rates))) or (_SHAPE_RATES if shape else ()),
         peers=() if rivals == ("none",) else rivals,
+        twins=split(twins),
         backends=split(backends) or ("auto",),
         runners=split(runners) or ("auto",),
         quantize=quantize,

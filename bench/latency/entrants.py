@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from contrafuse.engine import Engine
+from contrafuse.engine import Engine, Task
 from contrafuse.methods import Plain
 from contrafuse.methods.plan import Method
 from contrafuse.methods.registry import AnyMethod
@@ -53,9 +53,13 @@ def asker(
     """A call of the engine on the benchmark's requests."""
     numbers = range(entrant.requests)
     options = {"max_new_tokens": workload.settings.new_tokens, "seed": _SEED, **entrant.decoding.options()}
+    options |= {} if entrant.logprobs is None else {"logprobs": entrant.logprobs}
     if chat := _chatting(workload):
         conversations = [chat.conversation(number) for number in numbers]
         options["processor_kwargs"] = chat.processor_kwargs
+        if entrant.submits:
+            task = Task(conversations[0], method, options.pop("seed"), options=options)
+            return lambda: [cast(Reply, engine.submit(task).result())]
         return lambda **more: engine.chat(conversations, method, **options, **more)
     built = [workload.for_engine(engine, method, number) for number in numbers]
     options |= stacked([workload.given(number) for number in numbers])

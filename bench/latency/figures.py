@@ -10,7 +10,7 @@ import numpy as np
 from ..machine import Machine
 from .cases import Case
 from .sample import Sample
-from .settings import Entrant, Settings
+from .settings import TWINS, Entrant, Settings
 
 FASTEST = "fastest transformers"
 OWN_PLAIN = "its own plain"
@@ -146,6 +146,8 @@ def compare(
             for name, key in twins.items():
                 if found.get(key, own) is not own:
                     costs.append(Ratio(case.label, engine, name, *_speedups(found[key], [own])))
+            for twin in filter(None, (found.get((case.label, f"{engine}, {name}")) for name in TWINS)):
+                costs.append(Ratio(case.label, twin.entrant, engine, *_speedups(own, [twin])))
     return speedups, costs
 
 

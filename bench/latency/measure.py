@@ -77,7 +77,7 @@ def _time(settings: Settings, resources: ExitStack, save: Save) -> tuple[Report,
         if (key := (entrant.backend, entrant.runner, entrant.quantize, entrant.draft_tokens)) not in shared:
             began = now(model)
             shared[key] = engine = entrants.wrap(workload, entrant)
-            if not entrant.warm:
+            if "," not in entrant.name:  # A variant's name has a note after a comma.
                 wrap_s[entrant.name] = now(model) - began
                 setups[entrant.name] = f"{engine.backend} backend, {engine.runner} runner"
         engines[entrant.name] = shared[key]

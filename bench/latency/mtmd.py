@@ -13,6 +13,7 @@ from .process import Timing, timed
 
 _TYPES = ("bf16", "f16", "q8_0")
 _TOWER = "(?:slice encoded|encoding done) in"  # Its releases use either wording.
+_A_TOKEN = r"runs\s*\("
 _PROGRAM, _CONVERTER = "build/bin/llama-mtmd-cli", "convert_hf_to_gguf.py"
 
 
@@ -49,10 +50,10 @@ class Mtmd:
         """Its request is the total time that it reports, less the loading."""
         files = "-m", self._file("decoder", setup.decoder), "--mmproj", self._file("mmproj", setup.tower)
         seconds, _, log = timed([*self._command, *files, "-fa", setup.flash_attention, "-n", tokens])
-        total, loading, tower = (
-            _total_seconds(log, label) for label in ("total time =", "load time =", _TOWER)
+        total, loading, tower, token = (
+            _total_seconds(log, label) for label in ("total time =", "load time =", _TOWER, _A_TOKEN)
         )
-        return Timing(seconds, total - loading, tower, tokens)
+        return Timing(seconds, total - loading, tower, 1e3 * token, tokens)
 
     def _file(self, part: str, kind: str) -> Path:
         return self._folder / f"{part}-{kind}.gguf"

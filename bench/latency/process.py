@@ -14,6 +14,8 @@ class Timing(NamedTuple):
     request_s: float
     """From the image to the last token, once the model has loaded."""
     tower_s: float
+    token_ms: float
+    """The mean over the tokens after the first."""
     tokens: int
 
 

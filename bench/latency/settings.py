@@ -21,6 +21,12 @@ PEERS = {
     "compiled": "batched loop, compiled",
     "llama": "llama.cpp",
 }
+TWINS: dict[str, dict[str, Any]] = {
+    "logprobs": {"logprobs": 5},
+    "submit": {"submits": True},
+    "drafts": {"draft_tokens": None},
+}
+"""Each is the engine with one thing changed."""
 SAMPLING_PEERS = ("generate", "loop")
 PROMPT = "Describe this image in detail."
 
@@ -67,6 +73,8 @@ class Entrant:
     quantize: Quantization | None = None
     draft_tokens: int | None = 0
     """None leaves it to the engine."""
+    logprobs: int | None = None
+    submits: bool = False
 
     def variant(self, note: str, **changes: Any) -> Self:
         return replace(self, name=f"{self.name}, {note}", **changes)
@@ -94,6 +102,7 @@ class Settings:
     trigger_rates: tuple[float, ...] = ()
     """In percent. Without any, HTDC keeps its own threshold."""
     peers: tuple[str, ...] = SAMPLING_PEERS
+    twins: tuple[str, ...] = ()
     backends: tuple[str, ...] = ("auto",)
     runners: tuple[str, ...] = ("auto",)
     quantize: Quantization | None = None
@@ -115,6 +124,10 @@ class Settings:
             raise InputError(f"--image-count is {self.image_count}, but {len(self.images)} images were given")
         if self.decoding.num_beams > 1 and self.batch > 1:
             raise InputError("--num-beams times one request at a time; leave out --batch")
+        if unknown := set(self.twins) - TWINS.keys():
+            raise InputError(f"--also: unknown choice {min(unknown)!r}; choose from {', '.join(TWINS)}")
+        if "submit" in self.twins and (self.interface != "chat" or self.batch > 1):
+            raise InputError("--also submit needs --interface chat, and takes no --batch")
         for peer in self.peers:
             if peer not in PEERS:
                 raise InputError(f"unknown peer {peer!r}; choose from {', '.join(PEERS)}, or none")
@@ -139,6 +152,7 @@ class Settings:
                 entrants.append(engine.variant("one at a time", requests=1))
             if self.decoding != GREEDY:
                 entrants.append(engine.variant("greedy", decoding=GREEDY))
+            entrants += [engine.variant(twin, **TWINS[twin]) for twin in self.twins]
             if self.warm:  # It would draft the very answer that it has just given.
                 entrants.append(engine.variant("warm", warm=True, draft_tokens=0))
         # Of the peers, only `model.generate` can take several requests at once.

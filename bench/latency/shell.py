@@ -32,6 +32,7 @@ class Row:
     method: str
     tokens: int
     tower_s: float
+    token_ms: float
     request_s: float
     shell_s: float
 
@@ -50,11 +51,11 @@ class Report:
         peer = next((row for row in self.rows if row.entrant == LLAMA), None)
         title = f"{self.model} on {self.image}; medians of {self.rounds}\n{self.machine}"
         title += f"\n{LLAMA}: {self.llama_setup}" if peer else ""
-        header = ["entrant", "method", "tokens", "tower s", "request s", "shell s"]
+        header = ["entrant", "method", "tokens", "tower s", "ms a token", "request s", "shell s"]
         cells = (
             [
                 *(row.entrant, row.method, str(row.tokens)),
-                *(cell(seconds, ".1f") for seconds in (row.tower_s, row.request_s, row.shell_s)),
+                *(cell(time, ".1f") for time in (row.tower_s, row.token_ms, row.request_s, row.shell_s)),
                 cell(peer.request_s / row.request_s if peer else None, ".2f"),
                 cell(peer.shell_s / row.shell_s if peer else None, ".2f"),
             ]
@@ -84,8 +85,8 @@ def measure(
         turns = [{key: run() for key, run in runs.items()} for _ in range(rounds)]
     rows = []
     for key in runs:
-        shell, whole, tower, count = map(median, zip(*(turn[key] for turn in turns), strict=True))
-        rows.append(Row(*key, int(count), tower, whole, shell))
+        shell, whole, tower, token, count = map(median, zip(*(turn[key] for turn in turns), strict=True))
+        rows.append(Row(*key, int(count), tower, token, whole, shell))
     facts = public_name(model), Path(request[0]).name, request[1], rounds, str(setup) if setup else None
     return Report(Machine.of(torch.device("cpu")), *facts, rows)
 
@@ -94,7 +95,8 @@ def _ask(command: Sequence[str], tokens: int) -> Timing:
     seconds, printed, _ = timed([*command, "--max-new-tokens", tokens, "--json"])
     reply = json.loads(printed)
     timings = reply["stats"]["timings"]
-    return Timing(seconds, timings["total"], timings["vision"], len(reply["token_ids"]))
+    token_ms = 1e3 * timings["decode"] / max(len(timings["steps"]), 1)
+    return Timing(seconds, timings["total"], timings["vision"], token_ms, len(reply["token_ids"]))
 
 
 def _checkpoint(model: str) -> Path:

@@ -23,6 +23,7 @@ from contrafuse.bench.latency.measure import measure
 from contrafuse.bench.latency.sample import Sample
 from contrafuse.bench.latency.settings import Decoding, Entrant, Settings
 from contrafuse.bench.output import table
+from contrafuse.runtime.tasks import TaskReader
 
 TINY = Settings(shape="tiny", dtype="float32", device="cpu", new_tokens=6, rounds=1)
 ENGINE = Entrant("contrafuse", "engine")
@@ -127,6 +128,18 @@ def test_int8_is_timed_beside_full_precision_and_a_shape_gets_no_drafts(tmp_path
     assert [(row["entrant"], row["passes_per_token"] >= 1) for row in rows] == [
         ("contrafuse", True),
         ("contrafuse int8", True),
+    ]
+
+
+def test_a_twin_differs_from_the_engine_in_its_one_option(folder, monkeypatch):
+    asked, job = [], TaskReader.job
+    monkeypatch.setattr(TaskReader, "job", lambda self, task: asked.append(job(self, task)) or asked[-1])
+    work = {"methods": ("plain",), "peers": (), "new_tokens": 3, "rounds": 1, "interface": "chat"}
+    report = measure(Settings(str(folder), twins=("logprobs", "submit", "drafts"), **work))
+    seen = [(one.options.logprobs, one.on_step is not None) for one in asked[-4:]]
+    assert seen == [(None, False), (5, False), (None, True), (None, False)]
+    assert [(cost.entrant, cost.against) for cost in report.costs] == [
+        (f"contrafuse, {twin}", "contrafuse") for twin in ("logprobs", "submit", "drafts")
     ]
 
 

@@ -21,6 +21,7 @@ tile_ms = (2 if after("-fa") == "on" else 1) * (300 if tower == "f16" else 400)
 decoding_ms = int(after("-n")) * (10.5 if decoder == "q8_0" else 20)
 print(f"image slice encoded in {tile_ms} ms\\n" * 2, file=sys.stderr)
 print(f"load time = 9000.00 ms\\nprompt eval time = {2 * tile_ms + 50} ms / 9 tokens", file=sys.stderr)
+print(f"     eval time = {decoding_ms} ms / 4 runs   (  {decoding_ms / 4} ms per token)", file=sys.stderr)
 print(f"total time =  {9000 + 2 * tile_ms + 50 + decoding_ms} ms / 13 tokens", file=sys.stderr)
 """
 CONVERTER = "import sys; open(sys.argv[5], 'w').write(sys.argv[3])"
@@ -59,6 +60,7 @@ def test_llama_cpp_gets_its_best_type_for_each_part_and_as_many_tokens(
     stored = (tmp_path / "out.json").read_text()
     ours, _, peer = json.loads(stored)["rows"]
     assert (ours["tokens"], peer["tokens"], peer["tower_s"], peer["request_s"]) == (4, 4, 0.6, 0.692)
+    assert peer["token_ms"] == 10.5 and 0 < 3 * ours["token_ms"] < 1e3 * ours["request_s"]
     assert ours["tower_s"] < ours["request_s"] < ours["shell_s"] and str(tmp_path.parent) not in stored
 
 

@@ -1,0 +1,1 @@
+"""Regenerates the figures of the manual's performance page. `make performance` runs it."""
