@@ -1,5 +1,6 @@
 """The public face: a wrapped model that generates, chats and chooses with any method."""
 
+import inspect
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -19,13 +20,16 @@ from .methods.registry import AnyMethod, MethodLike, resolve
 from .ops.contract import LONGEST_DRAFT
 from .ops.select import BackendName
 from .prompts.sources import Chat, Tokens
+from .prompts.text_processor import tokenizer_of
 from .runtime.candidates import Candidates
 from .runtime.choice import Aggregate
 from .runtime.client import ending_streamer, ordered, run_jobs
 from .runtime.core import EngineCore
+from .runtime.custom_generate import custom_generate
 from .runtime.guidance import guided
 from .runtime.handle import Handle
 from .runtime.job import Job
+from .runtime.kv_cache import CacheUse
 from .runtime.options import GenerationOptions
 from .runtime.outputs import generate_output
 from .runtime.reply import Choice, Reply
@@ -84,9 +88,15 @@ class Engine:
         quantize: Quantization = None,
         **settings: Any,
     ) -> Self:
-        """Loads on CUDA if there is one, in the checkpoint's dtype unless that is slow on this CPU."""
-        model, processor = loading.load(name, dtype, device, revision, trust_remote_code, quantize)
-        return cls(model, processor, quantize=quantize, **settings)
+        """Loads on CUDA if there is one, in the checkpoint's dtype unless that is slow on this CPU.
+
+        `settings` are the engine's own, and any other arguments of transformers' `from_pretrained`.
+        """
+        own = {key: settings.pop(key) for key in inspect.signature(Engine).parameters if key in settings}
+        model, processor = loading.load(
+            name, dtype, device, revision, trust_remote_code, quantize, **settings
+        )
+        return cls(model, own.pop("processor", processor), quantize=quantize, **own)
 
     @property
     def backend(self) -> str:
@@ -99,6 +109,25 @@ class Engine:
     @property
     def runner_reason(self) -> str:
         return self._described().reason
+
+    @property
+    def tokenizer(self) -> Any:
+        """The processor's, or the processor itself if the model is text-only."""
+        return tokenizer_of(self.processor)
+
+    @property
+    def takes_images(self) -> bool:
+        return getattr(self.processor, "image_processor", None) is not None
+
+    @property
+    def cache_use(self) -> CacheUse:
+        """Any thread may read this, and it waits for nothing. On the transformers runner it is all zeros."""
+        return self._core.scheduler.cache.use
+
+    @property
+    def custom_generate(self) -> Callable[..., Any]:
+        """For `model.generate(custom_generate=...)`, which then takes the arguments of `generate`."""
+        return custom_generate(loading.unwrap(self.model), self.generate)
 
     def clear_cache(self) -> None:
         """Forgets pixels, image features, KV and earlier answers. Running requests compute theirs again."""
@@ -120,7 +149,7 @@ class Engine:
             if inputs is not None and arguments.setdefault("input_ids", inputs) is not inputs:
                 raise InputError("both inputs and input_ids were given; pass one")
             arguments["generation_config"] = generation_config
-            options = GenerationOptions(core.model, getattr(self.processor, "tokenizer", None), arguments)
+            options = GenerationOptions(core.model, self.tokenizer, arguments)
             read = partial(Tokens.rows, options.inputs, image_token=core.limits.image_token)
             built, reader = branch_inputs or {}, partial(core.reader, self.processor)
             sources = read(built, reader=reader)
@@ -226,7 +255,7 @@ class Engine:
             variant for plan in _plans(resolve(method), core) for variant in source.fit(plan).variants
         )
         prompts = {variant.name: source.prompt(variant) for variant in variants}
-        decode = self.processor.tokenizer.decode
+        decode = self.tokenizer.decode
         return {name: BranchPrompt(decode(prompt.ids), prompt.inputs()) for name, prompt in prompts.items()}
 
     def _answer(

@@ -1,5 +1,6 @@
 """Getting hold of the transformers model."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -17,6 +18,7 @@ from .runtime.forking import require_safe_process
 from .workers.select import Quantization, quantized
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only", "force_download", "proxies", "subfolder")
 
 
 def load(
@@ -26,32 +28,51 @@ def load(
     revision: str | None,
     remote: bool,
     quantize: Quantization = None,
+    **arguments: Any,
 ) -> tuple[Any, Any]:
-    """The model and its processor."""
+    """Returns the model and its processor. `arguments` are those of transformers' `from_pretrained`."""
+    dtype = dtype or arguments.pop("torch_dtype", None)
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(_DTYPES)}")
     check("quantize", quantize, Quantization)
-    device = device_named(device)
+    places = arguments.get("device_map")
+    if places is not None and device is not None:
+        raise InputError("both device and device_map were given; pass one")
+    device = device_named(device or _first_device(places))
     require_safe_process(device)
-    source: dict[str, Any] = {"revision": _pinned(name, revision), "trust_remote_code": remote}
+    if places is None and arguments.get("quantization_config") is not None:
+        places = arguments["device_map"] = device  # Such a model cannot be moved afterwards.
+    hub = {key: arguments.pop(key) for key in _HUB_ARGUMENTS if key in arguments}
+    source: dict[str, Any] = {"revision": _pinned(name, revision, hub), "trust_remote_code": remote, **hub}
     try:
         processor = AutoProcessor.from_pretrained(name, **source)
         dtype = dtype or _fast_dtype(AutoConfig.from_pretrained(name, **source).dtype, device)
-        model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **source)
-    except (OSError, ValueError, ImportError) as error:
-        raise InputError(f"cannot load {name!r} as an image-text model: {_first_line(error)}") from error
+        model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **source, **arguments)
+    except (OSError, ValueError, ImportError, TypeError) as error:
+        raise InputError(f"cannot load {name!r}: {_first_line(error)}") from error
     if quantize:  # before the move, so that the device never holds the originals
         model = quantized(model, device)
+    if places is not None:
+        return model, processor
     if device.type == "cpu":
         move_to_huge_pages(model)
     return model.to(device), processor
 
 
-def _pinned(name: str, revision: str | None) -> str | None:
+def _first_device(device_map: Any) -> Any:
+    """Returns a device that the map names, or None if transformers is to choose."""
+    places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    chosen = (None, "disk", "auto", "balanced", "balanced_low_0", "sequential")
+    named = (f"cuda:{place}" if isinstance(place, int) else place for place in places if place not in chosen)
+    return next(named, None)
+
+
+def _pinned(name: str, revision: str | None, hub: Mapping[str, Any]) -> str | None:
     """Asks the Hub once, so that all files come from one commit and the cached ones cost no more requests."""
     if not Path(name).exists():
         with suppress(Exception):  # Loading meets the same fault, and explains it.
-            return huggingface_hub.resolve_revision(name, revision=revision)
+            access = {key: hub[key] for key in _HUB_ARGUMENTS[:3] if key in hub}
+            return huggingface_hub.resolve_revision(name, revision=revision, **access)
     return revision
 
 

@@ -16,9 +16,9 @@ ROOT = Path(__file__).parents[1]
 # A module may import from its own level and from those below it.
 LEVELS = [
     {"bench"},
-    {"cli", "demo"},
-    {"integrations"},
-    {"datasets"},
+    {"cli"},
+    {"integrations", "server"},
+    {"datasets", "demo"},
     {"api", "__init__"},
     {"engine"},
     {"analysis", "loading"},
@@ -28,7 +28,8 @@ LEVELS = [
     {"methods"},
     {"ops"},
     {"triton_kernels"},
-    {"rules", "errors", "lru", "text_files", "_cpu"},
+    {"internals", "decoding"},
+    {"rules", "errors", "lru", "thoughts", "text_files", "_cpu"},
 ]
 PACKAGES = {
     "engine": "contrafuse",

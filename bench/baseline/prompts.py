@@ -1,5 +1,6 @@
 """Each branch's inputs, made by rewriting the messages and running the model's own processor."""
 
+import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -53,6 +54,15 @@ def branch_names(method: Method, has_image: bool = True) -> list[str]:
     elif method.name in _CONTRAST_BRANCH and (method.name == "m3id" or method.alpha):
         names.append(_CONTRAST_BRANCH[method.name])
     return [name for name in names if has_image or name not in _IMAGE_BRANCHES]
+
+
+def templating(processor: Any, arguments: Mapping[str, Any] | None) -> Any:
+    """A processor that gives these arguments to its chat template."""
+    if not arguments:
+        return processor
+    twin = copy.copy(processor)
+    twin.apply_chat_template = partial(processor.apply_chat_template, **arguments)
+    return twin
 
 
 def branch_inputs(

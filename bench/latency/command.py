@@ -11,17 +11,16 @@ from typer import Argument, Option
 from contrafuse.cli import flags
 from contrafuse.cli.console import busy, note
 from contrafuse.cli.groups import ModelOptions, with_groups
+from contrafuse.decoding import GREEDY, Decoding
 from contrafuse.errors import InputError
 
 from ..output import reserve, write_json
 from .instructions import restrict_torch
 from .settings import (
-    GREEDY,
     METHODS,
     PROMPT,
     SAMPLING_PEERS,
     TEXT_METHODS,
-    Decoding,
     InstructionSet,
     Interface,
     Quantization,
@@ -81,9 +80,9 @@ def latency(
         Interface, Option(help="With chat, everyone's preprocessing is timed.")
     ] = "generate",
     temperature: flags.Temperature = GREEDY.temperature,
-    top_k: Annotated[int, Option(min=0, help="For sampling; 0 keeps every token.")] = GREEDY.top_k,
-    top_p: Annotated[float, Option(min=0, max=1, help="For sampling.")] = GREEDY.top_p,
-    repetition_penalty: Annotated[float, Option(help="As in transformers.")] = GREEDY.repetition_penalty,
+    top_k: flags.TopK = GREEDY.top_k,
+    top_p: flags.TopP = GREEDY.top_p,
+    repetition_penalty: flags.RepetitionPenalty = GREEDY.repetition_penalty,
     num_beams: Annotated[int, Option(min=1, help="Time beam search, and greedy decoding beside it.")] = 1,
     backends: Annotated[Listed, listing("--backend", "auto (the default), triton, native or torch.")] = None,
     runners: Annotated[Listed, listing("--runner", "auto (the default) or transformers.")] = None,
@@ -101,6 +100,7 @@ def latency(
     output: Output = Path("latency.json"),
     revision: flags.Revision = None,
     processor: flags.Processor = None,
+    template_arg: flags.TemplateArg = None,
     dtype: flags.Dtype = None,
     device: flags.Device = None,
     trust_remote_code: flags.TrustRemoteCode = False,
@@ -117,6 +117,7 @@ def latency(
         dtype=dtype or ("float32" if instruction_set == "avx2" else None),
         device=device,
         processor=tuple(processor or ()),
+        template=tuple(template_arg or ()),
         images=tuple(images or ()),
         image_count=count,
         prompt=prompt,
@@ -189,7 +190,7 @@ def throughput(
 
         chosen = parse(split(methods) or ("tpcd", "vcd"), parameters or ()).values()
         files = [read(requests, images or requests.parent, method, prompt_template) for method in chosen]
-        work = prompt_template, flags.keywords(source.processor), max_new_tokens, baseline_rows, rounds
+        work = prompt_template, source.prompting, max_new_tokens, baseline_rows, rounds
     report = measure(source.load(), files, Plan(public_name(source.model), requests.name, *work))
     print(report)
     write_json(output, report)
@@ -244,7 +245,7 @@ def drafts(
         from .drafts import Plan, measure
 
         chosen = parse(split(methods) or ("plain", "tpcd", "vcd", "icd"), parameters or ()).values()
-        work = prompt, flags.keywords(source.processor), max_new_tokens, earlier, len(images) - earlier
+        work = prompt, source.prompting, max_new_tokens, earlier, len(images) - earlier
     report = measure(
         source.load(), images, [*chosen], Plan(public_name(source.model), source.quantize, *work)
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from contrafuse.cli import flags
 from contrafuse.datasets.weights import dtype_name
+from contrafuse.decoding import GREEDY
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
 from contrafuse.methods.registry import AnyMethod, describe
@@ -21,7 +22,7 @@ class Plan:
     model: str
     quantize: str | None
     prompt: str
-    processor: Mapping[str, Any]
+    prompting: Mapping[str, Any]
     max_new_tokens: int
     earlier: int
     """The photographs that are captioned first, and not timed."""
@@ -81,7 +82,7 @@ def measure(engine: Engine, images: Sequence[Path], methods: Sequence[AnyMethod]
     backend: Any = engine.backend.split()[0]
     undrafted = Engine(engine.model, engine.processor, backend=backend, draft_tokens=0, frozen=True)
     conversations = [flags.conversation([image], plan.prompt) for image in images]
-    options = {"processor_kwargs": plan.processor, **flags.decoding(plan.max_new_tokens, 0)}
+    options = {**plan.prompting, **GREEDY.options(plan.max_new_tokens)}
     rows = []
     for method in methods:
         engine.clear_cache()

@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from contrafuse.decoding import Decoding
 from contrafuse.engine import Engine, Task
 from contrafuse.methods import Plain
 from contrafuse.methods.plan import Method
@@ -24,7 +25,7 @@ from ..baseline.edit import editing_method
 from ..baseline.loop import Inputs, now
 from .cases import Case
 from .sample import Run, Sample
-from .settings import Decoding, Entrant
+from .settings import Entrant
 from .workload import Pretrained, Workload, stacked
 
 _SEED = 0
@@ -52,11 +53,11 @@ def asker(
 ) -> Callable[..., list[Reply]]:
     """A call of the engine on the benchmark's requests."""
     numbers = range(entrant.requests)
-    options = {"max_new_tokens": workload.settings.new_tokens, "seed": _SEED, **entrant.decoding.options()}
+    options = {"max_new_tokens": workload.settings.new_tokens, "seed": _SEED, **entrant.decoding.arguments()}
     options |= {} if entrant.logprobs is None else {"logprobs": entrant.logprobs}
     if chat := _chatting(workload):
         conversations = [chat.conversation(number) for number in numbers]
-        options["processor_kwargs"] = chat.processor_kwargs
+        options |= chat.prompting
         if entrant.submits:
             task = Task(conversations[0], method, options.pop("seed"), options=options)
             return lambda: [cast(Reply, engine.submit(task).result())]
@@ -162,7 +163,7 @@ def _generate_run(workload: Workload, entrant: Entrant) -> Run:
         return stacked([workload.given(number) for number in range(entrant.requests)])
 
     model, ready = workload.model, None if _chatting(workload) else process()
-    options = {"max_new_tokens": workload.settings.new_tokens, **entrant.decoding.options()}
+    options = {"max_new_tokens": workload.settings.new_tokens, **entrant.decoding.arguments()}
 
     @torch.inference_mode()
     def run() -> Sample:

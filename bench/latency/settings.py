@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from contrafuse.decoding import GREEDY, Decoding
 from contrafuse.errors import InputError
 
 ShapeName = Literal["llava-1.5-7b", "qwen3-vl-8b", "qwen3-vl-2b", "tiny"]
@@ -29,33 +30,6 @@ TWINS: dict[str, dict[str, Any]] = {
 """Each is the engine with one thing changed."""
 SAMPLING_PEERS = ("generate", "loop")
 PROMPT = "Describe this image in detail."
-
-
-@dataclass(frozen=True)
-class Decoding:
-    temperature: float = 0.0
-    top_k: int = 50
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-    num_beams: int = 1
-
-    def __post_init__(self) -> None:
-        if not self.temperature and (self.top_p, self.top_k) != (Decoding.top_p, Decoding.top_k):
-            raise InputError("--top-p and --top-k apply only to sampling; give a --temperature too")
-        if self.repetition_penalty <= 0:
-            raise InputError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}")
-        if self.num_beams > 1 and self.temperature:
-            raise InputError("--num-beams does not sample; leave out --temperature")
-
-    def options(self) -> dict[str, Any]:
-        """As `model.generate` takes them."""
-        sampling = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
-        options = {"do_sample": bool(self.temperature), "repetition_penalty": self.repetition_penalty}
-        options |= {"num_beams": self.num_beams} if self.num_beams > 1 else {}
-        return options | (sampling if self.temperature else {})
-
-
-GREEDY = Decoding()
 
 
 @dataclass(frozen=True)
@@ -89,6 +63,7 @@ class Settings:
     dtype: str | None = None
     device: str | None = None
     processor: tuple[str, ...] = ()
+    template: tuple[str, ...] = ()
     images: tuple[str, ...] = ()
     image_count: int = 1
     prompt: str = PROMPT
@@ -115,10 +90,12 @@ class Settings:
     def __post_init__(self) -> None:
         if (self.model is None) == (self.shape is None):
             raise InputError("give either --model or --shape, not both")
-        if self.shape and (self.images or self.processor or self.revision or self.interface == "chat"):
+        if self.shape and any(
+            (self.images, self.processor, self.template, self.revision, self.interface == "chat")
+        ):
             raise InputError(
-                "--shape has no processor, so it takes none of --image, --processor, --revision and "
-                "--interface chat; use --model for those"
+                "--shape has no processor, so it takes none of --image, --processor, --template-arg, "
+                "--revision and --interface chat; use --model for those"
             )
         if len(self.images) > self.image_count:
             raise InputError(f"--image-count is {self.image_count}, but {len(self.images)} images were given")

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from contrafuse.decoding import GREEDY
+
 from ..output import cell, table
 from .figures import Ratio, Report, Row
-from .settings import GREEDY
 
 
 def headline(report: Report) -> str:
@@ -18,7 +19,7 @@ def headline(report: Report) -> str:
     if settings.batch > 1:
         facts.append(f"{settings.batch} requests at once")
     if settings.decoding != GREEDY:
-        facts.append(", ".join(f"{name}={value}" for name, value in settings.decoding.options().items()))
+        facts.append(", ".join(f"{name}={value}" for name, value in settings.decoding.arguments().items()))
     if settings.instruction_set:
         facts.append(f"{settings.instruction_set} ops")
     return "; ".join(facts)

@@ -8,11 +8,11 @@ from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from contrafuse.cli.flags import decoding
 from contrafuse.datasets.requests import Item, Requests
 from contrafuse.datasets.results import read_results
 from contrafuse.datasets.running import run
 from contrafuse.datasets.weights import dtype_name
+from contrafuse.decoding import GREEDY
 from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.methods.registry import AnyMethod, describe, resolve
@@ -20,6 +20,7 @@ from contrafuse.prompts.images import load_image
 
 from .. import baseline
 from ..baseline.loop import now
+from ..baseline.prompts import templating
 from ..machine import Machine
 from ..output import cell, table
 from .cases import has_baseline
@@ -33,7 +34,7 @@ class Plan:
     requests: str
     """The file's name."""
     prompt_template: str
-    processor: Mapping[str, Any]
+    prompting: Mapping[str, Any]
     max_new_tokens: int
     baseline_rows: int
     """The baseline takes as long for one row whatever came before, so an evenly spaced sample will do."""
@@ -146,10 +147,7 @@ def _compare(engine: Engine, tasks: Sequence[Task], plan: Plan) -> list[Row]:
 
 
 def _through_engine(engine: Engine, tasks: Mapping[int, Task], plan: Plan) -> _Pass:
-    options = decoding(plan.max_new_tokens, 0) | {
-        "repetition_penalty": 1.0,
-        "processor_kwargs": plan.processor,
-    }
+    options = {**GREEDY.options(plan.max_new_tokens), **plan.prompting}
     items = [Item({"row": at}, task) for at, task in tasks.items()]
     engine.clear_cache()
     with TemporaryDirectory() as folder:
@@ -171,8 +169,11 @@ def _through_loop(engine: Engine, tasks: Mapping[int, Task], plan: Plan) -> _Pas
     model, began = engine.model, now(engine.model)
     for at, task in tasks.items():
         messages = [{**turn, "content": list(map(opened, turn["content"]))} for turn in task.messages]
-        request = model, engine.processor, messages
-        keywords: dict[str, Any] = {"processor_kwargs": plan.processor, "seed": task.seed}
+        request = model, templating(engine.processor, plan.prompting.get("chat_template_kwargs")), messages
+        keywords: dict[str, Any] = {
+            "processor_kwargs": plan.prompting.get("processor_kwargs"),
+            "seed": task.seed,
+        }
         if candidates := task.candidates:
             forms = candidates if isinstance(candidates, Mapping) else None
             choice = baseline.choose(*request, list(candidates), task.method, forms=forms, **keywords)

@@ -26,7 +26,7 @@ from contrafuse.ops.select import cpu_has_bfloat16
 from contrafuse.prompts.images import load_image
 
 from ..baseline.loop import Inputs
-from ..baseline.prompts import Messages, Prompt, deferred_inputs
+from ..baseline.prompts import Messages, Prompt, deferred_inputs, templating
 from .settings import Settings
 from .shapes import random_model
 
@@ -92,7 +92,7 @@ class Pretrained(Workload):
         assert settings.model
         originals = [load_image(image) for image in settings.images] or [demo.scene()]
         self.images = list(islice(cycle(originals), settings.image_count))
-        self.processor_kwargs = flags.keywords(settings.processor)
+        self.prompting = flags.prompt_options(settings.processor, settings.template)
         logging.disable_progress_bar()
         self.model, self.processor = loading.load(
             settings.model, settings.dtype, settings.device, settings.revision, settings.trust_remote_code
@@ -110,7 +110,10 @@ class Pretrained(Workload):
 
     def deferred(self, method: Method, request: int) -> Inputs:
         """As `for_baseline`, but the processor runs only once a branch is needed."""
-        return deferred_inputs(self.processor, self.conversation(request), method, self.processor_kwargs)
+        processor = templating(self.processor, self.prompting.get("chat_template_kwargs"))
+        return deferred_inputs(
+            processor, self.conversation(request), method, self.prompting["processor_kwargs"]
+        )
 
     def given(self, request: int) -> Prompt:
         return self.for_baseline(Plain(), request)["main"]
@@ -123,7 +126,7 @@ class Pretrained(Workload):
         names = [variant.name for variant in self.variants(method) if variant.image]
         if not names:
             return {}
-        built = engine.branches(self.conversation(request), method, processor_kwargs=self.processor_kwargs)
+        built = engine.branches(self.conversation(request), method, **self.prompting)
         return {name: self.placed(built[name].inputs) for name in names}
 
 

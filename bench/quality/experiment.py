@@ -11,8 +11,9 @@ from typing import Any, Generic
 from contrafuse.cli import flags
 from contrafuse.datasets.answers import Answer, Answering, Group
 from contrafuse.datasets.requests import PLACEHOLDER, Item, row_seed
-from contrafuse.datasets.running import require_same, run_with
+from contrafuse.datasets.running import defaults_version, require_same, run_with
 from contrafuse.datasets.weights import identify
+from contrafuse.decoding import Decoding
 from contrafuse.engine import Engine, Task
 from contrafuse.errors import InputError
 from contrafuse.methods import GatedTPCD, Plain
@@ -112,6 +113,9 @@ class Experiment(Generic[AnyCase]):
     def stage(self, name: str, arms: Sequence[Arm], temperature: float = 0.0) -> None:
         """Completes one file of answers. It raises `InputError` if that was begun with anything else."""
         settings = self.settings
+        decoding = (
+            settings.decoding if temperature else Decoding(repetition_penalty=settings.repetition_penalty)
+        )
         stored = {
             "benchmark": self.benchmark,
             "model": settings.model,
@@ -119,16 +123,19 @@ class Experiment(Generic[AnyCase]):
             "requested_dtype": settings.dtype,
             "quantize": settings.quantize,
             "processor": flags.keywords(settings.processor),
+            **({"template": flags.keywords(settings.template_arg)} if settings.template_arg else {}),
             **self.facts,
             "max_new_tokens": self.max_new_tokens,
             "temperature": temperature,
+            **{name: value for name, value in decoding.arguments().items() if name != "do_sample"},
             "seed": settings.seed,
             "controls": settings.controls,
             "images": len(self._digests),
             "arms": {arm.label: asdict(arm.saved) for arm in arms},
         }
         settings.output.mkdir(parents=True, exist_ok=True)
-        answerer = partial(self._answer, flags.decoding(self.max_new_tokens, temperature))
+        version = defaults_version(settings.output / ANSWERS)
+        answerer = partial(self._answer, decoding.options(self.max_new_tokens, defaults_version=version))
         path = settings.output / name
         label = f"{settings.output.name}/{name}"
         summary = run_with(answerer, partial(self._items, arms), stored, path, retry_errors=True, label=label)
@@ -154,7 +161,7 @@ class Experiment(Generic[AnyCase]):
                 yield Item(fields | {"image_sha256": self._digests[case.image]}, task)
 
     def _answer(self, options: Mapping[str, Any], groups: Iterable[Group]) -> Generator[Answer, None, None]:
-        options = {"processor_kwargs": flags.keywords(self.settings.processor), **options}
+        options = {**self.settings.prompting, **options}
         if first := begun(self.settings.output).get(ANSWERS):
             loaded = identify(self._engine.model, self.settings.revision)
             require_same(self.settings.output / ANSWERS, first.loaded, loaded)

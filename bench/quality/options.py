@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from contrafuse.cli import flags
-from contrafuse.cli.groups import ModelOptions
+from contrafuse.cli.groups import ModelOptions, SamplingOptions
 
 Images = Annotated[Path, Option(help="The folder of the images.")]
 
@@ -37,11 +37,10 @@ class Selection(ModelOptions):
 
 
 @dataclass(frozen=True)
-class Settings(Selection):
+class Settings(SamplingOptions, Selection):
     controls: Annotated[bool, Option(help="Add the rows that test a cheaper explanation of a gain.")] = True
     rescore: Annotated[bool, Option("--rescore", help="Score the saved answers, without the model.")] = False
     versus: Annotated[str, Option(help="The row from which differences are taken.")] = "plain"
-    temperature: flags.Temperature = 0.0
 
 
 @dataclass(frozen=True)

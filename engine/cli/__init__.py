@@ -7,10 +7,12 @@ from .ask import ask
 from .calibrate import calibrate
 from .console import application, launch
 from .run import run
+from .serve import serve
 
 app = application("Contrastive decoding for vision-language models.")
 app.command()(ask)
 app.command()(run)
+app.command()(serve)
 app.command()(calibrate)
 
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from ..errors import InputError
 from . import flags
 from .console import busy, note, printable
-from .groups import AnswerOptions, ModelOptions, with_groups
+from .groups import AnswerOptions, ModelOptions, SamplingOptions, with_groups
 
 if TYPE_CHECKING:
     from ..engine import Engine
@@ -34,7 +34,8 @@ def ask(
         Path | None, Option(help="Plot HTDC's hesitation along the answer to this file.")
     ] = None,
     logprobs: flags.Logprobs = None,
-    temperature: flags.Temperature = 0.0,
+    response_format: flags.ResponseFormat = None,
+    sampling: SamplingOptions,
     seed: flags.Seed = 0,
     source: ModelOptions,
 ) -> None:
@@ -49,7 +50,8 @@ def ask(
         messages = flags.conversation(list(load_images(named)), prompt, answer.system)
         from ..methods.registry import describe
 
-        resolved, processor_kwargs = answer.resolve(), flags.keywords(source.processor)
+        resolved, options = answer.resolve(), sampling.decoding.options(answer.max_new_tokens, logprobs)
+        options |= source.prompting | flags.response_format(response_format)
     if trace:
         from ..analysis import require_hesitation
         from . import trace as picture
@@ -61,19 +63,18 @@ def ask(
     with ExitStack() as waiting:
         waiting.enter_context(busy("Encoding the image"))
         printer = Printer(waiting)
-        options = flags.decoding(answer.max_new_tokens, temperature, logprobs)
         options |= {} if as_json else {"on_step": printer.show}
-        reply = engine.chat(messages, resolved, seed=seed, processor_kwargs=processor_kwargs, **options)
+        reply = engine.chat(messages, resolved, seed=seed, **options)
     if as_json:
         about = {"model": source.model, "method": describe(resolved), "backend": engine.backend}
         print(json.dumps(about | asdict(reply) | {"steps": [step.as_json() for step in reply.steps]}))
     else:
         print(flush=True)
-        _summarise(engine, resolved.name, reply, greedy=not temperature)
+        _summarise(engine, resolved.name, reply, greedy=not sampling.temperature)
     if trace:
         before = reply.token_ids[: picture.most_hesitant(reply)]
-        lens = engine.lens(messages, before, htdc, processor_kwargs=processor_kwargs)
-        picture.plot(reply, htdc, lens, engine.processor.tokenizer.decode, trace)
+        lens = engine.lens(messages, before, htdc, **source.prompting)
+        picture.plot(reply, htdc, lens, engine.tokenizer.decode, trace)
 
 
 class Printer:
@@ -96,7 +97,7 @@ class Printer:
 
 
 def _summarise(engine: "Engine", method: str, reply: "Reply", greedy: bool) -> None:
-    decode, timings = engine.processor.tokenizer.decode, reply.stats.timings
+    decode, timings = engine.tokenizer.decode, reply.stats.timings
     changed = [step for step in reply.steps if step.token_id != step.plain_token_id] if greedy else []
     if changed:
         swaps = [f"{decode([step.plain_token_id])!r} → {decode([step.token_id])!r}" for step in changed]

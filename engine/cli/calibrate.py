@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ..decoding import GREEDY
 from ..errors import InputError
-from . import flags
 from .console import busy, note
 from .groups import AnswerOptions, ModelOptions, RowOptions, with_groups
 
@@ -29,8 +29,7 @@ def calibrate(
         from ..analysis import require_hesitation
 
         htdc = require_hesitation(answer.resolve())
-        options = flags.decoding(answer.max_new_tokens, 0)
-        options["processor_kwargs"] = flags.keywords(source.processor)
+        options = GREEDY.options(answer.max_new_tokens) | source.prompting
         tasks = []
         for item in islice(rows.reader(requests, htdc, answer.system).items(requests), limit):
             if isinstance(item.task, InputError):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ..errors import InputError
+from ..text_files import read_json
 from .console import busy
 
 if TYPE_CHECKING:
@@ -37,10 +38,21 @@ Processor = Annotated[
 System = Annotated[str | None, Option(help="A system message.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer, in tokens.")]
 Temperature = Annotated[float, Option(min=0, help="Above 0, sample instead of decoding greedily.")]
+TopK = Annotated[int, Option(min=0, help="Sample among this many tokens; 0 keeps all.")]
+TopP = Annotated[float, Option(min=0, max=1, help="Sample among the tokens that hold this probability.")]
+RepetitionPenalty = Annotated[float, Option(help="Above 1, discourage tokens that have appeared.")]
+ResponseFormat = Annotated[
+    str | None, Option(metavar="json|FILE", help="Answer with a JSON object, or by the JSON schema in FILE.")
+]
+TemplateArg = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="For the chat template, as in enable_thinking=false.")
+]
 Seed = Annotated[int, Option(min=0, help="For sampling.")]
 Logprobs = Annotated[
     int | None, Option(min=0, max=20, help="Give each token's log-probability, and this many alternatives.")
 ]
+MaxBatch = Annotated[int, Option(min=1, help="Requests that one engine decodes together.")]
+CacheBytes = Annotated[int | None, Option(min=0, help="Memory for KV and for reuse across requests.")]
 Images = Annotated[
     Path | None, Option(help="Where relative image paths start. Default: the folder of REQUESTS.")
 ]
@@ -68,14 +80,28 @@ def keywords(pairs: Sequence[str] | None) -> dict[str, Any]:
     return {key.strip(): literal(value) for key, value in (pair.split("=", 1) for pair in pairs or ())}
 
 
-def decoding(max_new_tokens: int, temperature: float, logprobs: int | None = None) -> dict[str, Any]:
-    """Generation options. A command is greedy unless told otherwise, whatever the model's own config says."""
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    return {
-        "max_new_tokens": max_new_tokens,
-        **sampling,
-        **({} if logprobs is None else {"logprobs": logprobs}),
-    }
+def prompt_options(processor: Sequence[str] | None, template: Sequence[str] | None) -> dict[str, Any]:
+    """Returns the engine's options for `--processor` and `--template-arg`."""
+    return {"processor_kwargs": keywords(processor)} | (
+        {"chat_template_kwargs": keywords(template)} if template else {}
+    )
+
+
+def response_format(form: str | None) -> dict[str, Any]:
+    """Returns the engine's option for `--response-format`, which is json or the file of a JSON schema."""
+    from ..runtime.grammar import schema_of
+
+    if form is None:
+        return {}
+    asked: dict[str, Any] = {"type": "json_object"}
+    if form not in ("json", "json_object"):
+        if not Path(form).is_file():
+            raise InputError(
+                f"--response-format: there is no file {form!r:.200}; give json, or a JSON schema"
+            )
+        asked = {"type": "json_schema", "json_schema": {"schema": read_json(Path(form))}}
+    schema_of(asked)
+    return {"response_format": asked}
 
 
 def conversation(images: Sequence[object], prompt: str, system: str | None = None) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..decoding import GREEDY, Decoding
 from . import flags
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class ModelOptions:
     model: flags.Model = flags.DEFAULT_MODEL
     revision: flags.Revision = None
     processor: flags.Processor = None
+    template_arg: flags.TemplateArg = None
     dtype: flags.Dtype = None
     quantize: flags.Quantize = None
     device: flags.Device = None
@@ -56,7 +58,14 @@ class ModelOptions:
     def loading(self) -> dict[str, Any]:
         """The keywords of `Engine.from_pretrained`."""
         names = (field.name for field in fields(ModelOptions))
-        return {name: getattr(self, name) for name in names if name not in ("model", "processor")}
+        return {
+            name: getattr(self, name) for name in names if name not in ("model", "processor", "template_arg")
+        }
+
+    @property
+    def prompting(self) -> dict[str, Any]:
+        """The options of `Engine.chat` that turn messages into a prompt."""
+        return flags.prompt_options(self.processor, self.template_arg)
 
     def load(self, **settings: Any) -> "Engine":
         return flags.load_engine(self.model, **self.loading, **settings)
@@ -71,6 +80,18 @@ class AnswerOptions:
 
     def resolve(self) -> "AnyMethod":
         return flags.parse_method(self.method, self.settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    temperature: flags.Temperature = GREEDY.temperature
+    top_k: flags.TopK = GREEDY.top_k
+    top_p: flags.TopP = GREEDY.top_p
+    repetition_penalty: flags.RepetitionPenalty = GREEDY.repetition_penalty
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.temperature, self.top_k, self.top_p, self.repetition_penalty)
 
 
 @dataclass(frozen=True)

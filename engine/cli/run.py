@@ -11,7 +11,7 @@ from typer import Argument, Option
 from ..errors import InputError
 from . import flags
 from .console import busy, note
-from .groups import AnswerOptions, ModelOptions, RowOptions, with_groups
+from .groups import AnswerOptions, ModelOptions, RowOptions, SamplingOptions, with_groups
 
 if TYPE_CHECKING:
     from ..datasets.results import Summary
@@ -30,11 +30,12 @@ def run(
         bool, Option("--retry-errors", help="Answer the rows that failed again.")
     ] = False,
     logprobs: flags.Logprobs = None,
-    temperature: flags.Temperature = 0.0,
+    response_format: flags.ResponseFormat = None,
+    sampling: SamplingOptions,
     seed: flags.Seed = 0,
     source: ModelOptions,
-    max_batch: Annotated[int, Option(min=1, help="Requests that one engine decodes together.")] = 32,
-    cache_bytes: Annotated[int | None, Option(min=0, help="Memory for reuse across requests.")] = None,
+    max_batch: flags.MaxBatch = 32,
+    cache_bytes: flags.CacheBytes = None,
     ray: Annotated[bool, Option("--ray", help="Start a local Ray, with one engine an actor.")] = False,
     ray_address: Annotated[str | None, Option(help="Join this Ray cluster instead.")] = None,
     actors: Annotated[
@@ -52,10 +53,11 @@ def run(
         from ..datasets import running
         from ..methods.registry import describe
 
-        resolved = flags.parse_method(answer.method, answer.settings, running.defaults_version(output))
+        version = running.defaults_version(output)
+        resolved = flags.parse_method(answer.method, answer.settings, version)
     reading = rows.reader(requests, resolved, answer.system, seed)
-    options = flags.decoding(answer.max_new_tokens, temperature, logprobs)
-    options["processor_kwargs"] = flags.keywords(source.processor)
+    options = sampling.decoding.options(answer.max_new_tokens, logprobs, version)
+    options |= source.prompting | flags.response_format(response_format)
     stored = {
         "model": source.model,
         "revision": source.revision,

@@ -24,6 +24,7 @@ _LOADING = (
     *("revision", "dtype", "quantize", "trust_remote_code"),
     *("backend", "runner", "cache_bytes", "max_batch", "draft_tokens"),
 )
+_PROMPTING = {"processor.": "processor_kwargs", "template.": "chat_template_kwargs"}
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 _DECODING = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", "num_beams")
 # lmms-eval gives this `until` to every task that sets none, and its own transformers model ignores it.
@@ -46,7 +47,7 @@ class Contrafuse(lmms):  # type: ignore[misc]
         max_batch_size: int | None = None,
         **settings: Any,
     ) -> None:
-        """`settings` are the engine's, the processor's as `processor.KEY`, and the method's.
+        """`settings` are the engine's, `processor.KEY`, `template.KEY`, and the method's.
 
         `batch_size` has no meaning under continuous batching, but lmms-eval always passes it.
         """
@@ -55,11 +56,7 @@ class Contrafuse(lmms):  # type: ignore[misc]
         loading |= {key: settings.pop(key) for key in _LOADING if key in settings}
         if "revision" in loading:  # lmms-eval makes a number of whatever looks like one
             loading["revision"] = str(loading["revision"])
-        self._processor_kwargs = {
-            key.removeprefix("processor."): literal(str(settings.pop(key)))
-            for key in list(settings)
-            if key.startswith("processor.")
-        }
+        self._prompting = {option: _taken(settings, prefix) for prefix, option in _PROMPTING.items()}
         self._method = parse(method, [f"{key}={value}" for key, value in settings.items()])
         self._system, self._seed = system_prompt and self._resolve_system_prompt(system_prompt), seed
         if device in (None, "cuda") and torch.cuda.is_available():  # under a launcher, a GPU for each process
@@ -77,9 +74,7 @@ class Contrafuse(lmms):  # type: ignore[misc]
             for indices in alike.values():
                 group = [requests[index] for index in indices]
                 asked = group[0].args[2]
-                replies = self.engine.stream(
-                    self._tasks(group), processor_kwargs=self._processor_kwargs, **_options(asked)
-                )
+                replies = self.engine.stream(self._tasks(group), **self._prompting, **_options(asked))
                 with closing(replies):
                     for at, reply in replies:
                         if isinstance(reply, Exception):
@@ -114,6 +109,11 @@ class Contrafuse(lmms):  # type: ignore[misc]
             repeats[task, document] += 1
             seed = row_seed(self._seed, task, document, repeats[task, document])
             yield Task(with_system(messages, self._system) if self._system else messages, self._method, seed)
+
+
+def _taken(settings: dict[str, Any], prefix: str) -> dict[str, Any]:
+    keys = [key for key in settings if key.startswith(prefix)]
+    return {key.removeprefix(prefix): literal(str(settings.pop(key))) for key in keys}
 
 
 def _options(asked: Mapping[str, Any]) -> dict[str, Any]:

@@ -153,6 +153,25 @@ def configured(method: AnyMethod, settings: Iterable[str]) -> AnyMethod:
     return method
 
 
+def with_parameters(method: Any, parameters: Mapping[str, Any]) -> Any:
+    """The method with these values from JSON. As with `named`, they may come from anywhere.
+
+    A nested method is given as a built-in name, or as an object of parameters with or without a `name`.
+    """
+    known, changes = {} if isinstance(method, Tuned) else hints(type(method)), {}
+    for key, value in parameters.items():
+        if key not in known:
+            raise InputError(
+                f"{method.name} has no parameter {key!r:.200}; it has {', '.join(known) or 'none'}"
+            )
+        if isinstance(inner := getattr(method, key), Parameters) and isinstance(value, str | Mapping):
+            own = {"name": value} if isinstance(value, str) else dict(value)
+            changes[key] = with_parameters(named(own.pop("name")) if "name" in own else inner, own)
+        else:
+            changes[key] = _whole(value, known[key])
+    return replace(method, **changes) if changes else method
+
+
 def describe(method: Parameters) -> dict[str, Any]:
     """The method's name and every parameter, ready for JSON, with a digest of any code of the user's."""
     code: list[object] = [method]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError, NotFiniteError
 from ..workers.forward_batch import Output
-from .detokenizer import Detokenizer
+from .detokenizer import Detokenizer, Spelling
 from .generation import Generation
 from .processing import BANNED, process
 from .reply import FinishReason, Reply
@@ -85,7 +85,7 @@ class BeamSearch(Generation):
                 self.forks += zip(request.branches, beam.request.branches, strict=True)
             request.choose(token, plain_tokens[parent])
             request.finish_reason = reasons[at]
-            request.append("", self.params.logprobs)
+            request.append(Spelling(), self.params.logprobs)
             penalty = length**self._config.length_penalty if reasons[at] else 1.0
             children[at] = Hypothesis(request, score / penalty, (*beam.ancestry, parent))
 
@@ -128,9 +128,10 @@ class BeamSearch(Generation):
         ]
         self._replies = []
         for request in (beam.request for beam in self.finished_beams):
-            texts, last = Detokenizer(self.options.tokenizer), len(request.steps) - 1
+            texts, last = Detokenizer(self.options.tokenizer, request.main.prompt.ids), len(request.steps) - 1
             request.steps = [
-                replace(s, text=texts.add(s.token_id, at == last)) for at, s in enumerate(request.steps)
+                replace(s, **texts.add(s.token_id, at == last)._asdict())
+                for at, s in enumerate(request.steps)
             ]
             self._replies.append(request.reply(texts))
         if self.on_step:

@@ -15,6 +15,7 @@ from ..workers.forward_batch import Output
 from ..workers.worker import Capabilities, Usage
 from .detokenizer import Detokenizer
 from .drafts import Drafter, History
+from .grammar import Grammar
 from .job import Branch, Job
 from .limits import ModelLimits
 from .options import GenerationOptions
@@ -65,6 +66,11 @@ class Generation(Job):
             prompts = [source.prompt(variant) for variant in plan.variants]
             max_new = min(self.params.max_new_tokens, *map(limits.check, prompts))
             self.requests.append(Request(plan, prompts, max_new, seed, began, usage))
+        self._texts = {r: Detokenizer(options.tokenizer, r.main.prompt.ids) for r in self.requests}
+        if options.schema:
+            grammar = Grammar.compile(options.schema, options.tokenizer, limits.vocabulary, self.params.eos)
+            for request, texts in self._texts.items():
+                request.grammar = grammar.fork(texts.closing if texts.thinking else None)
         branches = [branch for request in self.requests for branch in request.branches]
         super().__init__(branches, ids.shape[1])
         self.streamer, self.on_step = options.callbacks.get("streamer"), options.on_step
@@ -74,7 +80,6 @@ class Generation(Job):
         """The requests that the current pass reads."""
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
-        self._texts = {request: Detokenizer(options.tokenizer) for request in self.requests}
         # The caller's own criteria and processors may depend on what its streamer has seen.
         self.notifies_at_once = bool(options.callbacks.keys() - {"streamer"})
         # Rows in lockstep would all have to guess right, and a caller's processors may forbid any guess.
@@ -103,6 +108,8 @@ class Generation(Job):
         if not self._drafter or request.awaits_probes:
             return []
         most = min(most, request.max_new - len(request.steps) - 1)
+        if request.grammar and (forced := request.grammar.forced()):
+            return forced[:most]
         return self._drafter.propose(request.main.tokens, history, most, least)
 
     def pick(self, logits: Tensor, contrasted: Tensor | None, unmasked: Tensor | None) -> Tensor | None:
@@ -134,8 +141,8 @@ class Generation(Job):
             request.finish_reason = (
                 "stop" if request in stopped or decision.token in self.params.eos else reason
             )
-            text = self._texts[request].add(decision.token, last=bool(request.finish_reason))
-            step = request.append(text, self.params.logprobs)
+            spelling = self._texts[request].add(decision.token, last=bool(request.finish_reason))
+            step = request.append(spelling, self.params.logprobs)
             if self.on_step:
                 self.notify(partial(self.on_step, step))
             if not request.finish_reason:

@@ -1,6 +1,7 @@
 """A request that runs in the background."""
 
 import asyncio
+import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future, InvalidStateError
@@ -23,6 +24,10 @@ class Handle:
 
     def __init__(self, driver: Driver, job: Job, result: Callable[[], Reply | Choice]) -> None:
         self._driver = driver
+        self.prompt_tokens = job.prompt_tokens
+        """The length of the request's prompt, with its image tokens."""
+        self.first_step_at: float | None = None
+        """When the first step came, by `time.perf_counter`."""
         self._future: Future[Reply | Choice] = Future()
         self._first = self._last = _link()
         # A handle that is kept must not keep the job, which holds the request's pixels.
@@ -58,12 +63,15 @@ class Handle:
     async def __aiter__(self) -> AsyncIterator[Step]:
         self._driver.require_usable()
         link = self._first
-        while (found := await asyncio.wrap_future(link)) and not self._future.cancelled():
+        while found := link.result() if link.done() else await asyncio.wrap_future(link):
+            if self._future.cancelled():
+                break
             step, link = found
             yield step
         self._raise_error()
 
     def _add(self, step: Step) -> None:
+        self.first_step_at = self.first_step_at or time.perf_counter()
         link, self._last = self._last, _link()
         link.set_result((step, self._last))
 

@@ -1,6 +1,7 @@
 """The scheduler's account of the KV cache: what a branch can reuse, and whether a job fits."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from ..prompts.prompt import Prompt
 from ..workers.worker import Capabilities
@@ -9,6 +10,15 @@ from .pool import SlotPool
 
 BLOCK = 64
 """A branch gets slots for this many tokens at a time, so it holds few that it may never use."""
+
+
+class CacheUse(NamedTuple):
+    """The KV cache, in tokens."""
+
+    in_use: int = 0
+    kept: int = 0
+    """Of prompts that no request holds now, and that a later one may reuse."""
+    budget: int = 0
 
 
 class PagedCache:
@@ -21,6 +31,10 @@ class PagedCache:
     @property
     def slots(self) -> int:
         return self.pool.capacity
+
+    @property
+    def use(self) -> CacheUse:
+        return CacheUse(self.pool.in_use, self.pool.idle, self.pool.budget)
 
     def fits(self, jobs: Iterable[Job]) -> bool:
         """Counts the tokens that the jobs have now, in lazy branches too, and no future ones."""
@@ -73,6 +87,7 @@ class ForkedCache:
     """For a worker that keeps a cache for each branch. A branch starts from a copy of a sibling's."""
 
     slots = 0
+    use = CacheUse()
 
     def __init__(self, worker: Capabilities) -> None:
         self._worker = worker

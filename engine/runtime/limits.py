@@ -22,12 +22,12 @@ class ModelLimits:
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        text, head = model.config.get_text_config(), model.get_output_embeddings()
+        text = model.config.get_text_config()
         return cls(
             depth=text.num_hidden_layers,
             context=getattr(text, "max_position_embeddings", None) or 1 << 20,
             embeddings=getattr(model.get_input_embeddings(), "num_embeddings", text.vocab_size),
-            vocabulary=getattr(head, "out_features", text.vocab_size),
+            vocabulary=vocabulary_size(model),
             image_token=getattr(model.config, "image_token_id", None),
             checkpoint=cache(partial(checkpoint_id, model)),
         )
@@ -47,3 +47,9 @@ class ModelLimits:
                 f"token {strays[0]} is outside the model's vocabulary; use the model's own processor"
             )
         return self.context - length + 1
+
+
+def vocabulary_size(model: Any) -> int:
+    """Returns how many logits the model gives."""
+    head = model.get_output_embeddings()
+    return int(getattr(head, "out_features", None) or model.config.get_text_config().vocab_size)

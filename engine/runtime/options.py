@@ -10,13 +10,23 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from .. import internals
 from ..errors import InputError
 from ..methods.parameters import Count, check
 from ..prompts.batch import TOKEN_INPUTS
 from ..workers.model_view import input_device
+from .grammar import schema_of
+from .limits import vocabulary_size
+from .penalties import Penalties
 from .reply import Step
 
 MAX_LOGPROBS = 20
+OWN_OPTIONS = (
+    *("on_step", "logprobs", "response_format", "use_model_defaults"),
+    *("presence_penalty", "frequency_penalty", "logit_bias"),
+)
+"""Those that `model.generate` lacks."""
+CONFIG_FIELDS = [name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))]
 
 _SUPPORTED = frozenset(
     """max_length max_new_tokens min_length min_new_tokens max_time stop_strings do_sample temperature top_k
@@ -32,8 +42,9 @@ _OTHER_SEARCHES = (
     *("num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
     *("token_healing", "output_attentions", "output_hidden_states"),
 )
-_FIELDS = [name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))]
-_NEUTRAL = {**GenerationConfig._get_default_generation_params(), "guidance_scale": 1}
+_NEUTRAL = {**internals.default_parameters(), "guidance_scale": 1}
+# These fields say which tokens a model may use, and not how to choose among them.
+_ABOUT_TOKENS = re.compile("token_id|suppress_tokens|bad_words|stop_strings")
 _SPREAD = 0x9E3779B97F4A7C15  # so that the copies of neighbouring seeds do not meet
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 _IMAGE_INPUT = re.compile("pixel|image|vision|aspect_ratio|spatial|video")
@@ -53,6 +64,8 @@ class GenerationOptions:
             type(self.logprobs) is not int or not 0 <= self.logprobs <= MAX_LOGPROBS
         ):
             raise InputError(f"logprobs must be an integer from 0 to {MAX_LOGPROBS}, not {self.logprobs!r}")
+        self.schema = schema_of(arguments.pop("response_format", None))
+        self.penalties = Penalties.take(arguments, vocabulary_size(model))
         self.callbacks = {name: value for name in _CALLBACKS if (value := arguments.pop(name, None))}
         """The caller's own code. It expects to see the whole batch at every step."""
         for name, value in {"on_step": self.on_step, **self.callbacks}.items():
@@ -73,11 +86,13 @@ class GenerationOptions:
             f"has_default_{name}": all(source.get(name) is None for source in sources)
             for name in ("max_length", "min_length")
         }
+        check("use_model_defaults", follows_model := arguments.pop("use_model_defaults", True), bool)
         with refusing(ValueError, TypeError):
-            self.config, rest = model._prepare_generation_config(base, **arguments)
+            neutral = {} if follows_model else _undoing(model.generation_config, base)
+            self.config, rest = internals.generation_config(model, base, neutral | arguments)
         self._passed = {
             name: value
-            for name in _FIELDS
+            for name in CONFIG_FIELDS
             if (value := getattr(base, name, None)) != getattr(model.generation_config, name, None)
         } | {name: value for name, value in arguments.items() if name not in rest}
         self.inputs = {name: value for name, value in rest.items() if value is not None}
@@ -90,11 +105,9 @@ class GenerationOptions:
         if self.config.guidance_scale is None and any(given is not None for given in negative):
             raise InputError("negative_prompt_ids takes effect only with guidance_scale")
         self.config.guidance_scale = None  # it becomes a branch, and not one of transformers' processors
-        model._prepare_special_tokens(self.config, True, device=self.device)
+        self.pad = internals.prepare_special_tokens(model, self.config, self.device) or 0
         if isinstance(ids := self.inputs.get("input_ids"), Tensor) and "attention_mask" not in self.inputs:
-            mask = model._prepare_attention_mask_for_generation(ids.to(self.device), self.config, {})
-            self.inputs["attention_mask"] = mask
-        self.pad = 0 if self.config._pad_token_tensor is None else int(self.config._pad_token_tensor)
+            self.inputs["attention_mask"] = internals.attention_mask(model, ids.to(self.device), self.config)
         self.keeps_scores = bool(self.config.return_dict_in_generate and self.config.output_scores)
         self.keeps_logits = bool(self.config.return_dict_in_generate and self.config.output_logits)
 
@@ -130,11 +143,24 @@ class GenerationOptions:
                     f"{name}={value!r} is not supported: use greedy search, sampling or beam search"
                 )
         for name in self.inputs.keys() - {"input_ids", "attention_mask", "labels", *TOKEN_INPUTS}:
-            taken = name in inspect.signature(type(self.model).forward).parameters
-            if not (_IMAGE_INPUT.search(name) and (taken or "video" in name)):
+            if name not in image_inputs(self.model) and "video" not in name:
                 raise InputError(
                     f"{name} is not an option that contrafuse supports; check its spelling, or drop it"
                 )
+
+
+def image_inputs(model: Any) -> list[str]:
+    return list(filter(_IMAGE_INPUT.search, inspect.signature(type(model).forward).parameters))
+
+
+def _undoing(checkpoint: Any, base: Any) -> dict[str, Any]:
+    """Returns transformers' default for each way of decoding that only the checkpoint's config asks for."""
+    return {
+        name: _NEUTRAL.get(name)
+        for name in CONFIG_FIELDS
+        if getattr(checkpoint, name, None) is not None and getattr(base, name, None) is None
+        if not _ABOUT_TOKENS.search(name) and not name.startswith("max_")
+    }
 
 
 @contextmanager

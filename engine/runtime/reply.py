@@ -7,7 +7,7 @@ from ..methods.gated import Verdict
 
 FinishReason = Literal["stop", "length"]
 
-_LEAST_LOGPROB = -9999.0
+LEAST_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,15 @@ class Step:
     hesitation: float | None
     """What the trigger measured, if anything: HTDC's hesitation, the top-two margin, or M3ID's max p."""
     text: str = ""
-    """The characters that this token completes."""
+    """The characters of the answer that this token completes."""
     logprob: float | None = None
     """With `logprobs=k`: log p of the token under the main branch, before any contrast or processor."""
     top_logprobs: dict[int, float] | None = field(default=None, hash=False)
     """The same for the main branch's k likeliest tokens, likeliest first."""
     branch_logprobs: dict[str, float] | None = field(default=None, hash=False)
     """The token's log p under each branch that ran on this step, by name."""
+    thought: str = ""
+    """The characters that it completes while the model is still thinking."""
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields, with log-probabilities only if it has them. For JSON, −inf becomes −9999."""
@@ -37,9 +39,9 @@ class Step:
         if logprob is None:
             return fields
         return fields | {
-            "logprob": max(logprob, _LEAST_LOGPROB),
-            "top_logprobs": {str(token): max(value, _LEAST_LOGPROB) for token, value in top.items()},
-            "branch_logprobs": {name: max(value, _LEAST_LOGPROB) for name, value in branches.items()},
+            "logprob": max(logprob, LEAST_LOGPROB),
+            "top_logprobs": {str(token): max(value, LEAST_LOGPROB) for token, value in top.items()},
+            "branch_logprobs": {name: max(value, LEAST_LOGPROB) for name, value in branches.items()},
         }
 
 
@@ -76,6 +78,8 @@ class Reply:
     steps: list[Step]
     stats: Stats
     gate: Verdict | None = None
+    thought: str = ""
+    """What a reasoning model wrote before `text`."""
 
 
 @dataclass(frozen=True)

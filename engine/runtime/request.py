@@ -14,7 +14,8 @@ from ..methods.plan import Chance, Plan
 from ..prompts.prompt import Prompt
 from ..rules import Decision, Hesitation, Row
 from ..workers.worker import Usage
-from .detokenizer import Detokenizer
+from .detokenizer import Detokenizer, Spelling
+from .grammar import Grammar
 from .job import Branch
 from .reply import FinishReason, Reply, Stats, Step, Timings
 
@@ -61,6 +62,8 @@ class Request:
             ]
         )
         self.finish_reason: FinishReason | None = None
+        self.grammar: Grammar | None = None
+        self._unconstrained: Tensor | None = None
 
         self.scheduled: list[Branch] = []
         """The branches that the current pass reads."""
@@ -89,6 +92,7 @@ class Request:
         )
         twins = dict(zip(self.branches, twin.branches, strict=True))
         twin.scores = StepScores({twins[branch]: row for branch, row in self.scores.logits.items()})
+        twin.grammar = self.grammar and self.grammar.fork()
         twin.steps, twin._times = list(self.steps), list(self._times)
         self._chances, twin._chances = tee(self._chances)
         return twin
@@ -122,6 +126,20 @@ class Request:
         )
         return Row(main, contrasts, plan.plausible_k, plan.beta, hysteresis, trigger)
 
+    def constrain(self, logits: Tensor) -> None:
+        """Bans in the pass's main logits what the grammar does, so the mask and the trigger see the rest."""
+        if self.grammar and self.main in self.scheduled:
+            row = logits[self.main.row]
+            self._unconstrained = row.clone()
+            self.grammar.ban(row)
+
+    def model_logits(self) -> dict[str, Tensor]:
+        """Returns the step's logits by branch, as the model gave them."""
+        logits = self.scores.logits | (
+            {} if self._unconstrained is None else {self.main: self._unconstrained}
+        )
+        return {self.names[branch]: row for branch, row in logits.items()}
+
     def decide(self, decision: Decision) -> None:
         """Takes the current pass's decision. The probes' pass changes only the token."""
         if self.awaits_probes and (first := self.decision):
@@ -133,16 +151,17 @@ class Request:
         assert self.decision
         self.decision = self.decision._replace(token=token, plain_token=plain_token)
 
-    def append(self, text: str, logprobs: int | None) -> Step:
+    def append(self, spelling: Spelling, logprobs: int | None) -> Step:
         """Adds the decided token to the answer and to every branch."""
         decision = self.decision
         assert decision
         triggered, weight = (decision.triggered, decision.weight) if self.rule_applies else (False, 0.0)
         signal = decision.signal if self.trigger else None
-        likelihoods = () if logprobs is None else self._logprobs(decision.token, logprobs)
-        self.steps.append(
-            Step(decision.token, decision.plain_token, triggered, weight, signal, text, *likelihoods)
-        )
+        likelihoods = (None, None, None) if logprobs is None else self._logprobs(decision.token, logprobs)
+        tokens, (text, thought) = (decision.token, decision.plain_token), spelling
+        self.steps.append(Step(*tokens, triggered, weight, signal, text, *likelihoods, thought))
+        if self.grammar:
+            self.grammar.advance(decision.token)
         for branch in self.branches:
             branch.tokens.append(decision.token)
         self._times.append((time.perf_counter(), self.usage.startup_seconds))
@@ -158,7 +177,8 @@ class Request:
             sum(s.triggered for s in self.steps) / len(self.steps),
         )
         measured = stats(self.usage, rate, first - began, self._times[-1][0] - began, steps)
-        return Reply(texts.whole(tokens), tokens, self.finish_reason, self.steps, measured)
+        text, thought = texts.whole()
+        return Reply(text, tokens, self.finish_reason, self.steps, measured, thought=thought)
 
     def _adopt(self, branches: list[Branch]) -> None:
         self.branches, self.main = branches, branches[0]
@@ -168,15 +188,12 @@ class Request:
         }
 
     def _logprobs(self, token: int, k: int) -> tuple[float, dict[int, float], dict[str, float]]:
-        rows = torch.stack(list(self.scores.logits.values())).float().log_softmax(1)
+        logits = self.model_logits()
+        rows = torch.stack(list(logits.values())).float().log_softmax(1)
         chosen = rows[:, token].tolist()
         values, tokens = rows[0].topk(min(k, rows.shape[1]))
         top = sorted(zip(tokens.tolist(), values.tolist(), strict=True), key=lambda pair: (-pair[1], pair[0]))
-        return (
-            chosen[0],
-            dict(top),
-            dict(zip(map(self.names.__getitem__, self.scores.logits), chosen, strict=True)),
-        )
+        return chosen[0], dict(top), dict(zip(logits, chosen, strict=True))
 
 
 def stats(usage: Usage, trigger_rate: float, first_token: float, total: float, steps: list[float]) -> Stats:

@@ -48,6 +48,17 @@ class Sampler:
         rows = sum(span.rows for span in batch.spans)
         return self._stages.load(rules, rows, dense, saved) if rules else None
 
+    @property
+    def constrains(self) -> bool:
+        """Whether a grammar has to edit the logits between the forward pass and the prepared step."""
+        return any(request.grammar for request in self._places)
+
+    def constrain(self, jobs: Sequence[Job], output: Output) -> None:
+        for job in jobs if self.constrains else ():
+            with _charged_to(job):
+                for request in (r for generation in job.generations for r in generation.scheduled):
+                    request.constrain(output.logits)
+
     def sample(self, jobs: Sequence[Job], stage: StepStage, output: Output) -> None:
         """Leaves each request with its decision, or waiting for its probes.
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -10,9 +10,11 @@ import transformers
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
+from .. import internals
 from ..errors import InputError
 from ..prompts import tokenizer
 from .options import GenerationOptions, refusing
+from .penalties import Penalties
 from .warpers import Processor
 
 # These compute their result from their arguments alone. Any other processor is called exactly once a step.
@@ -25,7 +27,7 @@ _STATELESS = {
     RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
     SuppressTokensLogitsProcessor TemperatureLogitsWarper TopHLogitsWarper TopKLogitsWarper TopPLogitsWarper
     TypicalLogitsWarper""".split()  # noqa: SIM905
-}
+} | {Penalties}
 
 
 def is_stateless(processor: Processor) -> bool:
@@ -65,32 +67,24 @@ class SamplingParams:
             for p in options.callbacks.get("logits_processor", ())
         ]
 
+        if options.penalties:
+            own.insert(0, replace(options.penalties, prompt_length=length))
+        allowed = options.callbacks.get("prefix_allowed_tokens_fn")
+
         def build(config: Any) -> list[Processor]:
-            return list(
-                model._get_logits_processor(
-                    config,
-                    input_ids_seq_length=length,
-                    encoder_input_ids=ids,
-                    prefix_allowed_tokens_fn=options.callbacks.get("prefix_allowed_tokens_fn"),
-                    logits_processor=own,
-                    device=ids.device,
-                    model_kwargs={"attention_mask": None if mask.all() else mask},
-                )
+            return internals.logits_processors(
+                model, config, ids, mask, logits_processor=own, prefix_allowed_tokens_fn=allowed
             )
 
         with refusing(ValueError):
-            defaults = options.default_lengths
-            model._prepare_generated_length(
-                config, model_input_name="input_ids", input_ids_length=length, inputs_tensor=ids, **defaults
-            )
-            model._validate_generated_length(config, length, defaults["has_default_max_length"])
+            internals.prepare_length(model, config, ids, options.default_lengths)
             unwarped = copy.copy(config)
             unwarped.do_sample, unwarped.watermarking_config, unwarped.renormalize_logits = False, None, False
             processors = build(unwarped)
             warpers = build(config)[len(processors) :]
             with tokenizer.LOCK:  # stop strings are encoded
                 given = options.callbacks.get("stopping_criteria", [])
-                criteria = model._get_stopping_criteria(config, given, options.tokenizer)
+                criteria = internals.stopping_criteria(model, config, given, options.tokenizer)
         eos = (c.eos_token_id.flatten().tolist() for c in criteria if type(c) is EosTokenCriteria)
         others = (c for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria))
         generators = [

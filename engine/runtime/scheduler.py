@@ -17,6 +17,7 @@ from .kv_cache import kv_cache_for
 from .sampler import Sampler
 from .schedule import Schedule
 from .speculation import Speculation
+from .step_stage import StepStage
 
 Result = TypeVar("Result")
 
@@ -63,9 +64,10 @@ class Scheduler:
             batch = schedule.batch(self.cache, self._new, self.worker.capabilities.packs_branches)
             if batch.spans:
                 stage = self.sampler.prepare(schedule.ready, batch)
-                output = self._launch(partial(self.worker.run, batch, stage))
+                fused = None if self.sampler.constrains else stage
+                output = self._launch(partial(self.worker.run, batch, fused))
                 if output and stage:
-                    self.sampler.sample(schedule.ready, stage, output)
+                    self._sample(schedule.ready, stage, output, launched=stage is fused)
             for usage in schedule.starting.values():
                 usage.startup_seconds += time.perf_counter() - began
             if output:
@@ -141,8 +143,13 @@ class Scheduler:
                     job.fail(error)
             jobs = [job for job in jobs if self._speculation.accept(job, self.worker.capabilities)]
             if stage := self.sampler.prepare(jobs, batch):
-                self._launch(stage.bind(output))
-                self.sampler.sample(jobs, stage, output)
+                self._sample(jobs, stage, output, launched=False)
+
+    def _sample(self, jobs: list[Job], stage: StepStage, output: Output, launched: bool) -> None:
+        if not launched:
+            self.sampler.constrain(jobs, output)
+            self._launch(stage.bind(output))
+        self.sampler.sample(jobs, stage, output)
 
     def _admit(self) -> None:
         running = self.running

@@ -44,9 +44,7 @@ class ScoreFunctions:
         assert request.plan.score
         scores, layers = request.scores, request.plan.layers
         # They are copies, so that a function which works in place spoils nothing.
-        rows = {
-            request.names[branch]: row.to(torch.float32, copy=True) for branch, row in scores.logits.items()
-        }
+        rows = {name: row.to(torch.float32, copy=True) for name, row in request.model_logits().items()}
         main = rows.pop(request.names[request.main])
         own = request.plan.score(
             _StepLogits(main, rows, len(request.steps) + 1, layers, partial(self._layer_logits, request))
@@ -54,7 +52,9 @@ class ScoreFunctions:
         if not isinstance(own, Tensor) or own.shape != main.shape or not own.is_floating_point():
             found = f"{own.dtype} {list(own.shape)}" if isinstance(own, Tensor) else type(own).__name__
             raise InputError(f"score must return a float tensor of shape [{len(main)}], not {found}")
-        own = own.to(main)
+        own, plain = own.to(main), scores.logits[request.main].float()
+        if request.grammar:
+            own = own.masked_fill(plain == -math.inf, -math.inf)
         masked = (
             own if scores.contrasted is None else own.masked_fill(scores.contrasted == -math.inf, -math.inf)
         )
@@ -63,7 +63,6 @@ class ScoreFunctions:
             raise NotFiniteError("scores that the method's function returns")
         if best > -math.inf:
             # The function's own −inf is part of the mask, and must not pass for a processor's ban.
-            plain = scores.logits[request.main].float()
             scores.contrasted, scores.unmasked = masked, torch.where(own == -math.inf, plain, own)
         else:  # no token is left, so the step is plain
             scores.contrasted = None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import internals
 from ..prompts.prompt import Prompt
 
 
@@ -60,7 +61,7 @@ class ModelView:
         inputs = {**prompt.token_inputs, **(prompt.images.untransformed if prompt.images else {})}
         inputs = {k: v.cpu() if "pixel" not in k and isinstance(v, Tensor) else v for k, v in inputs.items()}
         inputs["attention_mask"] = torch.ones_like(ids)
-        positions = self.model._prepare_position_ids_for_generation(ids, inputs)
+        positions = internals.position_ids(self.model, ids, inputs)
         return positions.reshape(-1, len(prompt.ids)).tolist()  # type: ignore[no-any-return]
 
     def on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

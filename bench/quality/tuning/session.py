@@ -12,6 +12,7 @@ from contrafuse.cli import flags
 from contrafuse.cli.console import busy, note
 from contrafuse.datasets.requests import row_seed
 from contrafuse.datasets.weights import identify
+from contrafuse.decoding import GREEDY
 from contrafuse.engine import Task
 from contrafuse.errors import InputError
 from contrafuse.methods.checkpoint import checkpoint_id
@@ -116,7 +117,7 @@ class Tuning:
         """Tries each candidate for two tokens, and names those that this model cannot run."""
         labels, refused = list(self._arms), []
         messages = flags.conversation([self._searched[0].path], self._data.prompt)
-        options = {"processor_kwargs": flags.keywords(self._settings.processor), **flags.decoding(2, 0)}
+        options = self._settings.prompting | GREEDY.options(2)
         with busy("Checking the candidates"):
             tasks = [Task(messages, arm.method) for arm in self._arms.values()]
             outcomes = dict(self._engine.stream(tasks, **options))
@@ -194,6 +195,7 @@ class Tuning:
             "checkpoint": self._checkpoint,
             **identify(self._engine.model, settings.revision),
             "processor": flags.keywords(settings.processor),
+            **({"template": flags.keywords(settings.template_arg)} if settings.template_arg else {}),
             "data": self._data.truth.name,
             "labels_sha256": self._labels_digest(),
             "prompt": self._data.prompt,

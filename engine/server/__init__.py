@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server over `Engine.submit`. It needs the extra `serve`."""

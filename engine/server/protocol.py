@@ -1,0 +1,160 @@
+"""The body of a chat completion request. Each field takes effect, cannot matter, or is refused by name."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from ..runtime.options import MAX_LOGPROBS
+from .faults import ApiError
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_VALUES = 250_000
+"""A parsed value takes fifty times the bytes of its text, so commas and brackets are counted first."""
+MAX_CHOICES = 8
+MAX_METHOD_CHARACTERS = 4096
+_MAX_QUERY_COPIES = 8
+
+_Short = Annotated[str, Field(max_length=256)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Length = Annotated[int, Field(ge=1, le=2**31)]
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    idle: ClassVar[tuple[str, ...]] = ()
+    """Fields that cannot change the answer."""
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+    """Fields that we do not support, with the values at which they ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            name: value
+            for name, value in given.items()
+            if name not in cls.idle and value not in (None, *cls.neutral.get(name, ()))
+        }
+
+
+class ImageUrl(_Object):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class ImagePart(_Object):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+
+class TextPart(_Object):
+    type: Literal["text"]
+    text: str
+
+
+class Message(_Object):
+    idle = ("name", "refusal", "annotations", "reasoning_content", "contrafuse", "parsed")
+    neutral: ClassVar = {"tool_calls": ([],)}
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        return [{"type": "text", "text": given}] if isinstance(given, str) else given
+
+
+class StreamOptions(_Object):
+    idle = ("include_obfuscation", "continuous_usage_stats")
+    include_usage: bool = False
+
+
+class ChatRequest(_Object):
+    idle = (
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
+        *("prompt_cache_retention", "prediction", "parallel_tool_calls"),
+    )
+    neutral: ClassVar = {
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "stop": ("",),
+    }
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=1024)]
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: _Length | None = None
+    max_completion_tokens: _Length | None = None
+    stop: Annotated[list[Annotated[_Short, Field(min_length=1)]], Field(max_length=16)] = []
+    seed: int | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: _Share | None = None
+    top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: Annotated[dict[int, float], Field(max_length=1024)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    response_format: dict[str, Any] | None = None
+    chat_template_kwargs: Annotated[dict[_Short, bool | int | _Short], Field(max_length=16)] = {}
+    method: _Short | None = None
+    method_params: dict[str, Any] = {}
+
+    @classmethod
+    def parse(cls, body: bytes | bytearray) -> Self:
+        if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+            raise ApiError(413, f"the body has over {MAX_VALUES:,} commas and brackets; send less")
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            faults = error.errors(include_url=False, include_input=False)
+            first = next((fault for fault in faults if fault["type"] == "extra_forbidden"), faults[0])
+            param = ".".join(map(str, first["loc"]))[:200] or None
+            cause = "this server does not support it" if first["type"] == "extra_forbidden" else first["msg"]
+            raise ApiError(
+                400, f"{param or 'the body'}: {cause.removeprefix('Value error, '):.400}", param
+            ) from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _without_a_template(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if "chat_template" in given:
+            raise ValueError("a client cannot supply a chat_template")
+        return given
+
+    @field_validator("method_params")
+    @classmethod
+    def _small(cls, given: dict[str, Any]) -> dict[str, Any]:
+        text = json.dumps(given)
+        if len(text) > MAX_METHOD_CHARACTERS or text.count("{query}") > _MAX_QUERY_COPIES:
+            raise ValueError(
+                f"the limit is {MAX_METHOD_CHARACTERS:,} characters, with {{query}} {_MAX_QUERY_COPIES} times"
+            )
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ValueError("max_tokens and max_completion_tokens differ; send one")
+        return self
