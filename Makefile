@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo gpu-check test test-install test-integrations test-oldest test-targets lint typecheck
+.PHONY: demo gpu-check performance test test-install test-integrations test-oldest test-targets lint typecheck
 
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
@@ -49,6 +49,11 @@ $(OLDEST)/.installed: $(VENV)/.installed
 test-oldest: $(OLDEST)/.installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(OLDEST)/bin/python -P -m pytest -p pytest_benchmark.plugin \
 		tests/prompts tests/workers tests/engine/test_families.py tests/engine/test_contract.py
+
+# make performance [INPUTS=folder] [ONLY=name,name]. Without INPUTS it only rewrites the tables from the JSON.
+performance: $(VENV)/.installed
+	$(BIN)/python -P -m contrafuse.bench.page docs/performance docs/performance.md README.md \
+		$(if $(INPUTS),--inputs "$(INPUTS)") $(if $(ONLY),--only $(ONLY))
 
 lint: typecheck
 	$(BIN)/ruff check .

@@ -2,12 +2,13 @@
 
 from contrafuse.cli.console import application, launch
 
-from .latency.command import drafts, kernels, latency, shell, throughput
+from .latency.command import drafts, kernels, latency, serve, shell, throughput
 from .quality.commands import chair, mme, pope, tone, tune
 
 app = application("Measure contrafuse's speed, and what its methods do to the answers.")
 app.command()(latency)
 app.command()(shell)
+app.command()(serve)
 app.command()(throughput)
 app.command()(drafts)
 app.command()(kernels)

@@ -222,6 +222,36 @@ def shell(
     write_json(output, report)
 
 
+def serve(
+    images: Annotated[list[Path], Argument(exists=True, dir_okay=False, help="Different JPEG photographs.")],
+    model: flags.Model = flags.DEFAULT_MODEL,
+    processor: flags.Processor = None,
+    clients: Annotated[list[int] | None, Option(min=1, help="May be repeated. Default: 1 and 16.")] = None,
+    transformers: Annotated[bool, Option(help="Also time `transformers serve`.")] = True,
+    llama_cpp: Annotated[Path | None, Option(help="llama.cpp's folder, with llama-server built.")] = None,
+    llama_setup: Annotated[
+        tuple[str, str, str], Option(help="Its decoder, tower and flash attention, as `shell` finds them.")
+    ] = ("q8_0", "f16", "on"),
+    prompt: Annotated[str, Option(help="The question.")] = PROMPT,
+    max_new_tokens: flags.MaxNewTokens = 64,
+    output: Output = Path("serve.json"),
+) -> None:
+    """Time `contrafuse serve` beside the engine alone, `transformers serve` and llama.cpp's server."""
+    reserve(output)
+    with busy("Starting"):
+        from .mtmd import Setup, require_built
+        from .serving import Plan, measure, photographs_needed
+
+        plan = Plan(model, flags.keywords(processor), prompt, max_new_tokens, clients or (1, 16))
+    if len({image.read_bytes() for image in images}) < max(needed := photographs_needed(plan.clients), len(images)):
+        raise InputError(f"a repeated photograph would come from a cache; give {needed} different ones")
+    if llama_cpp:
+        require_built(llama_cpp, "build/bin/llama-server")
+    report = measure(plan, images, transformers, llama_cpp and (llama_cpp, Setup(*llama_setup)))
+    print(report)
+    write_json(output, report)
+
+
 @with_groups
 def drafts(
     images: Annotated[list[Path], Argument(exists=True, dir_okay=False, help="Different photographs.")],

@@ -7,6 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from huggingface_hub import snapshot_download
+
 from contrafuse.errors import InputError
 
 from .process import Timing, timed
@@ -26,10 +28,23 @@ class Setup(NamedTuple):
         return f"{self.decoder} decoder, {self.tower} tower, flash attention {self.flash_attention}"
 
 
-def require_built(checkout: Path) -> None:
-    for name in (_CONVERTER, _PROGRAM):
+def require_built(checkout: Path, program: str = _PROGRAM) -> None:
+    for name in (_CONVERTER, program):
         if not (checkout / name).is_file():
             raise InputError(f"--llama-cpp: {checkout} has no {name}; name llama.cpp's folder, and build it")
+
+
+def checkpoint_folder(model: str) -> Path:
+    """Returns the model's folder, without the exports for other runtimes that a repository may hold."""
+    files = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
+    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files))
+
+
+def convert(checkout: Path, model: Path, part: str, kind: str, folder: Path) -> Path:
+    """Writes the "decoder" or the "mmproj", which is the tower, with this type of weights."""
+    file, command = folder / f"{part}-{kind}.gguf", [sys.executable, checkout / _CONVERTER, model]
+    timed([*command, "--outtype", kind, "--outfile", file, *(["--mmproj"] if part == "mmproj" else [])])
+    return file
 
 
 class Mtmd:
@@ -38,25 +53,19 @@ class Mtmd:
     ) -> None:
         """Converts the checkpoint into `folder`. `request` is the image and the prompt."""
         image, prompt = request
-        self._folder = folder
         self._command = [checkout / _PROGRAM, "--image", image, "-p", prompt, "-t", threads]
         self._command += ["--temp", 0, "--ignore-eos", "--perf", "--verbosity", 4]
-        for kind in _TYPES:
-            convert = [sys.executable, checkout / _CONVERTER, model, "--outtype", kind, "--outfile"]
-            timed([*convert, self._file("decoder", kind)])
-            timed([*convert, self._file("mmproj", kind), "--mmproj"])
+        parts = product(("decoder", "mmproj"), _TYPES)
+        self._files = {(part, kind): convert(checkout, model, part, kind, folder) for part, kind in parts}
 
     def answer(self, setup: Setup, tokens: int) -> Timing:
         """Its request is the total time that it reports, less the loading."""
-        files = "-m", self._file("decoder", setup.decoder), "--mmproj", self._file("mmproj", setup.tower)
+        files = "-m", self._files["decoder", setup.decoder], "--mmproj", self._files["mmproj", setup.tower]
         seconds, _, log = timed([*self._command, *files, "-fa", setup.flash_attention, "-n", tokens])
         total, loading, tower, token = (
             _total_seconds(log, label) for label in ("total time =", "load time =", _TOWER, _A_TOKEN)
         )
         return Timing(seconds, total - loading, tower, 1e3 * token, tokens)
-
-    def _file(self, part: str, kind: str) -> Path:
-        return self._folder / f"{part}-{kind}.gguf"
 
 
 def fastest_setup(answer: Callable[[Setup], Timing]) -> Setup:

@@ -11,13 +11,12 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import torch
-from huggingface_hub import snapshot_download
 
 from contrafuse.cli.console import note
 
 from ..machine import Machine
 from ..output import cell, table
-from .mtmd import Mtmd, fastest_setup
+from .mtmd import Mtmd, checkpoint_folder, fastest_setup
 from .process import Timing, timed
 from .settings import public_name
 
@@ -79,7 +78,7 @@ def measure(
     with TemporaryDirectory() as folder:
         if llama:
             note(f"Converting the model, and finding {LLAMA}'s fastest settings")
-            peer = Mtmd(llama, _checkpoint(model), Path(folder), request, torch.get_num_threads())
+            peer = Mtmd(llama, checkpoint_folder(model), Path(folder), request, torch.get_num_threads())
             setup = fastest_setup(partial(peer.answer, tokens=length))
             runs[LLAMA, "plain"] = partial(peer.answer, setup, length)
         turns = [{key: run() for key, run in runs.items()} for _ in range(rounds)]
@@ -97,9 +96,3 @@ def _ask(command: Sequence[str], tokens: int) -> Timing:
     timings = reply["stats"]["timings"]
     token_ms = 1e3 * timings["decode"] / max(len(timings["steps"]), 1)
     return Timing(seconds, timings["total"], timings["vision"], token_ms, len(reply["token_ids"]))
-
-
-def _checkpoint(model: str) -> Path:
-    """Returns the model's folder, without the exports for other runtimes that a repository may hold."""
-    files = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
-    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files))

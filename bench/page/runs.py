@@ -32,6 +32,7 @@ RUNS = {
     "missed-drafts": "latency --image-count 0 --no-memory --method plain,tpcd --temperature 5 "
     "--draft-tokens 0 --also drafts --peer none --rounds 7",
     "memory": f"{_TILE} --new-tokens 16 --method plain,tpcd,htdc,vcd --peer generate --rounds 1",
+    "serve": "serve photos/*.jpg --processor 'size={\"longest_edge\": 512}' --llama-cpp llama.cpp",
     "drafts": "drafts photos/*.jpg --processor do_image_splitting=false",
     "pope": "throughput pope.json --images val2014 --processor do_image_splitting=false --method tpcd "
     "--prompt-template '{prompt} Please answer this question with one word.' --baseline-rows 6",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..latency.figures import FASTEST
+from ..latency.serving import SERVER
 from ..latency.shell import LLAMA
 from ..output import cell, table
 from .runs import RUNS
@@ -130,6 +131,21 @@ def _dataset(read: Read) -> str:
     return table("", ["Program", "Questions", "A second", "Times as fast"], cells, labels=1)
 
 
+def _servers(read: Read) -> str:
+    report = read("serve")
+    ours = {row["clients"]: row["requests_per_s"] for row in _matching(report["rows"], entrant=SERVER)}
+    cells = (
+        [
+            *(row["entrant"], str(row["clients"]), cell(row["requests_per_s"], ".2f")),
+            cell(None if row["entrant"] == SERVER else ours[row["clients"]] / row["requests_per_s"], ".2f"),
+            cell(report["first_token_ms"][row["entrant"]] if row["clients"] == 1 else None, ".0f"),
+        ]
+        for row in sorted(report["rows"], key=lambda row: row["clients"])
+    )
+    header = ["Program", "Clients", "Requests a second", "Ours, times as fast", "First token without an image, ms"]
+    return table("", header, cells, labels=1)
+
+
 def _commands(read: Read) -> str:
     lines = (f"| [{name}](performance/{name}.json) | `{words}` |" for name, words in RUNS.items())
     return "\n".join(["| JSON | Arguments of `contrafuse-bench` |", "| --- | --- |", *lines])
@@ -140,6 +156,7 @@ _TABLES: dict[str, Callable[[Read], str]] = {
     **{name: partial(_shell, name) for name in ("shell-256m", "shell-500m")},
     "workloads": _workloads,
     "options": _options,
+    "servers": _servers,
     "memory": _memory,
     "drafts": _drafts,
     "dataset": _dataset,

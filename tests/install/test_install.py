@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import zoo
+from servers import asking, serving
 
 ROOT = Path(__file__).parents[2]
 
@@ -88,9 +89,13 @@ def tokens(engine_for):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_it_answers_on_the_native_backend(sources, tmp_path, tiny_checkpoint, tokens, kind):
-    reply, _ = ask_after_installing(sources[kind], tmp_path, tiny_checkpoint)
+def test_it_answers_and_serves_on_the_native_backend(sources, tmp_path, tiny_checkpoint, tokens, kind):
+    source = f"contrafuse[serve] @ {sources[kind] if kind == 'git' else sources[kind].as_uri()}"
+    reply, _ = ask_after_installing(source, tmp_path, tiny_checkpoint)
     assert (reply["backend"], reply["token_ids"]) == ("native", tokens)
+    with serving(tiny_checkpoint, tmp_path, python=tmp_path / "venv/bin/python") as server:
+        status, body = server.post({"messages": asking("What is it?", 0), "max_tokens": 6})
+    assert (status, body["choices"][0]["message"]["content"]) == (200, reply["text"])
 
 
 def test_it_answers_without_a_compiler_and_without_triton(sources, tmp_path, tiny_checkpoint, tokens):
