@@ -94,11 +94,19 @@ class Pass {
     return {row_of<int32_t>(job_.images, row), gains[0], gains[1], nullptr};
   }
 
+  // Token t of the run attends to the positions from first(run, t) up to end(run, t).
+  Size first(const Run& run, Size t) const { return job_.window ? max(0, run.cached + t + 1 - job_.window) : 0; }
+  Size end(const Run& run, Size t) const {
+    const Size last = job_.last.data ? row_of<int32_t>(job_.last)[run.token + t] : 0;
+    return min(max(last, run.cached + t) + 1, run.cached + run.tokens);
+  }
+
+  // `spare` has room for two heads.
   void rotate(const T* from, const Norm& norm, Size token, float* spare, T* to) const {
-    if (norm.weight.data)
-      normalize(from, row_of<T>(norm.weight), norm.eps, dim_, spare);
-    else
-      convert(from, dim_, spare);
+    const int32_t* const order = job_.order.data ? row_of<int32_t>(job_.order) : nullptr;
+    convert(from, dim_, order ? spare + dim_ : spare);
+    for (Size i = 0; order && i < dim_; ++i) spare[i] = spare[dim_ + min(uint32_t(order[i]), dim_ - 1)];
+    if (norm.weight.data) normalize(spare, row_of<T>(norm.weight), norm.eps, dim_, spare);
     const Size half = dim_ / 2;
     for (Size i = 0; i < half; i += kLanes) {
       const Size n = half - i;
@@ -114,7 +122,7 @@ class Pass {
     const Size tokens = job_.qkv.rows,
                size = ceil_div(tokens, threads_for(tokens * job_.qkv.columns, threads_));
     parallel_for(threads_, ceil_div(tokens, size), [&](Size task) {
-      Scratch<float> spare(dim_);
+      Scratch<float> spare(2 * dim_);
       const Run* run = runs_;
       for (Size t = task * size; t < min(tokens, (task + 1) * size); ++t) {
         while (t >= run->token + run->tokens) ++run;
@@ -153,7 +161,7 @@ class Pass {
       for (Size j = 0; j < task.count; ++j) {
         const Size t = (task.begin + j) / group_, head = kv_head * group_ + (task.begin + j) % group_;
         queries[j] = {head_of(job_.qkv, run.token + t, head), head_of(job_.out, run.token + t, head),
-                      run.cached + t + 1};
+                      end(run, t), first(run, t)};
       }
       Flash<T>(queries, task.count, dim_, job_.scale)
           .attend({pool(job_.keys, kv_head), pool(job_.values, kv_head), dim_, dim_, run.slots});
@@ -164,9 +172,13 @@ class Pass {
     Scratch<Token<T>> tokens(job_.qkv.rows);
     Size count = 0;
     for (const Run* run = runs_; run < runs_ + count_; ++run)
-      for (Size t = 0; is_short(*run) && t < run->tokens; ++t)
+      for (Size t = 0; is_short(*run) && t < run->tokens; ++t) {
+        const Size begin = first(*run, t);
+        Edit edit = edit_of(run->token + t, run->row);
+        if (edit.images) edit.images += begin;
         tokens[count++] = {head_of(job_.qkv, run->token + t, 0), head_of(job_.out, run->token + t, 0),
-                           run->slots, run->cached + t + 1, edit_of(run->token + t, run->row)};
+                           run->slots + begin, end(*run, t) - begin, edit};
+      }
     const Size most = job_.gains.data ? kMostEdited : count;
     for (Size t = 0; t < count; t += most) Decoding<T>(job_, tokens + t, min(most, count - t), threads_).run();
   }

@@ -24,7 +24,8 @@ template <class T>
 struct Query {
   const T* q;
   T* out;
-  Size visible;  // positions; no fewer than the query before it sees
+  Size visible;    // positions; no fewer than the query before it sees
+  Size first = 0;  // of those, the ones before this are outside its window; likewise rising
 };
 
 constexpr Size kFlashKeys = 64;
@@ -57,14 +58,18 @@ class Flash {
     memset(mixed_, 0, groups_ * channels_ * sizeof(Vec));
     for (Size g = 0; g < groups_; ++g) {
       pack_group<T>([&](int t) { return query(g, t).q; }, kLanes, dim_, packed_ + g * words_);
-      lanes_[g] = {splat(-kInfinity), Vec{}, Vec{}, Ints{}};
-      for (int t = 0; t < kLanes; ++t) lanes_[g].visible[t] = query(g, t).visible;
+      // A finite start keeps −inf − −inf away from a query whose window begins in a later block.
+      lanes_[g] = {splat(-__FLT_MAX__), Vec{}, Vec{}, Ints{}, Ints{}};
+      for (int t = 0; t < kLanes; ++t) {
+        lanes_[g].visible[t] = query(g, t).visible;
+        lanes_[g].first[t] = query(g, t).first;
+      }
     }
   }
 
   void attend(const Context<T>& context) {
     const Size length = queries_[count_ - 1].visible;
-    for (Size begin = 0; begin < length; begin += kFlashKeys) {
+    for (Size begin = queries_[0].first / kFlashKeys * kFlashKeys; begin < length; begin += kFlashKeys) {
       stage_block(context, begin, length);
       each_panel(groups_, [&](Size group, auto groups) {
         const Size keys = min(kFlashKeys, query(group + groups.value - 1, kLanes - 1).visible - begin);
@@ -84,7 +89,7 @@ class Flash {
   struct Lanes {
     Vec peak, total;
     Vec decay;  // what the latest block shrank earlier weights by
-    Ints visible;
+    Ints visible, first;
   };
 
   // Spare lanes repeat the last query.
@@ -150,6 +155,8 @@ class Flash {
   NEVER_INLINE static void soften(Vec* scores, Size begin, Size keys, Lanes& lanes) {
     for (Size j = max(0, lanes.visible[0] - begin); j < keys; ++j)
       scores[j] = int32_t(begin + j) < lanes.visible ? scores[j] : splat(-kInfinity);
+    for (Size j = 0; j < min(keys, lanes.first[kLanes - 1] - begin); ++j)
+      scores[j] = int32_t(begin + j) >= lanes.first ? scores[j] : splat(-kInfinity);
     Vec peak = lanes.peak;
     for (Size j = 0; j < keys; j += 4)
       peak = max(peak, max(max(scores[j], scores[j + 1]), max(scores[j + 2], scores[j + 3])));

@@ -37,7 +37,7 @@ constexpr Size kMostInt8Inputs = 1 << 20;
 
 enum class Finish { store, add, gate };
 
-// The linears of norm(x), or of x if there is no norm: side by side, or as silu(first) · second.
+// The linears of norm(x), or of x if there is no norm: side by side, or as activation(first) · second.
 struct Projection {
   Finish finish;
   Array x;
@@ -45,6 +45,7 @@ struct Projection {
   const Linear* linears;
   Array out;
   bool invariant;  // A token's bits must not depend on the other tokens.
+  bool gelu;       // The activation is GELU's tanh form, and not SiLU.
 };
 
 struct Attend {
@@ -53,6 +54,8 @@ struct Attend {
   float scale;
   bool invariant;
   Array images, gains;  // absent without an edit
+  Array last, order;    // absent for causal attention, and for channels in their own order
+  Size window;          // 0 for none
 };
 
 // Each is [batch, heads, tokens, head_dim].

@@ -61,7 +61,8 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   parse(arguments, "sOOfO!Op", &finish, &x, &norm, &job.norm.eps, &PyTuple_Type, &triples, &out, &invariant);
   job.invariant = invariant;
   const std::string_view name = finish;
-  job.finish = name == "add" ? Finish::add : name == "gate" ? Finish::gate : Finish::store;
+  job.gelu = name == "gelu";
+  job.finish = name == "add" ? Finish::add : job.gelu || name == "silu" ? Finish::gate : Finish::store;
   job.x = arrays.contiguous(x, 2);
   job.norm.weight = arrays.contiguous(norm, 1);
   job.out = arrays.contiguous(out, 2);
@@ -99,10 +100,12 @@ Run bind_project(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
 
 Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   PyObject *qkv, *table, *rows, *indices, *cos, *sin, *keys, *values, *q_norm, *k_norm, *images, *gains, *out;
+  PyObject *last, *order;
+  Size window;
   float q_eps, k_eps, scale;
   int invariant;
-  parse(arguments, "OOOOOOOOfOfOfOOOp", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
-        &q_norm, &q_eps, &k_norm, &k_eps, &images, &gains, &out, &invariant);
+  parse(arguments, "OOOOOOOOfOfOfOOOpOnO", &qkv, &table, &rows, &indices, &cos, &sin, &keys, &values, &scale,
+        &q_norm, &q_eps, &k_norm, &k_eps, &images, &gains, &out, &invariant, &last, &window, &order);
   const auto take = [&](PyObject* object, int axes) { return arrays.contiguous(object, axes); };
   const Attend job{take(qkv, 2),
                    take(table, 2),
@@ -118,7 +121,10 @@ Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
                    scale,
                    bool(invariant),
                    take(images, 2),
-                   take(gains, 2)};
+                   take(gains, 2),
+                   take(last, 1),
+                   take(order, 1),
+                   window};
   const Dtype dtype = job.keys.dtype;
   const Size tokens = job.qkv.rows, dim = job.keys.columns, kv_width = job.keys.layers * dim;
   REQUIRE(has_model_dtype(job.keys) && dim % 2 == 0);
@@ -129,6 +135,8 @@ Run bind_attend(const Kernels& kernels, PyObject* arguments, Arrays& arrays) {
   REQUIRE(is(job.rows, Dtype::int32, 1, tokens) && is(job.indices, Dtype::int32, 1, tokens));
   REQUIRE(is(job.cos, Dtype::float32, tokens, dim / 2) && is(job.sin, Dtype::float32, tokens, dim / 2));
   REQUIRE(is_or_absent(job.q_norm.weight, dtype, 1, dim) && is_or_absent(job.k_norm.weight, dtype, 1, dim));
+  REQUIRE(is_or_absent(job.last, Dtype::int32, 1, tokens) && is_or_absent(job.order, Dtype::int32, 1, dim));
+  REQUIRE(job.window >= 0);
   REQUIRE(!job.gains.data || (is(job.gains, Dtype::float32, tokens, 2) &&
                               is(job.images, Dtype::int32, job.table.rows, job.table.columns)));
   return [kernel = kernels.attend, job](int threads) { kernel(job, threads); };

@@ -75,7 +75,7 @@ class Slab {
       const Size n = width_ - i;
       Vec y = column(i, n);
       if (job_.finish == Finish::add) y += load(wide + i, n);
-      if (job_.finish == Finish::gate) y = times_sigmoid(y, y) * column(width_ + i, n);
+      if (job_.finish == Finish::gate) y = activate(y) * column(width_ + i, n);
       if (wide)
         store(wide + i, y, n);
       else
@@ -84,6 +84,10 @@ class Slab {
   }
 
  private:
+  ALWAYS_INLINE Vec activate(Vec x) const {
+    return times_sigmoid(x, job_.gelu ? 1.5957691216f * x * (1 + 0.044715f * x * x) : x);
+  }
+
   void take(const Linear& linear, Size from, Size to, Size count) {
     for (Size i = 0; i < count; ++i) rows_[to + i] = row_of<T>(linear.weight, from + i);
     with_dtype<T>(job_, [&](auto value) {

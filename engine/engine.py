@@ -12,14 +12,13 @@ from typing import Annotated, Any, Self, overload
 import torch
 from torch import Tensor
 
-from . import analysis, loading
+from . import analysis, loading, qformer
 from .errors import InputError
 from .methods.parameters import Count, Range, Share, check
 from .methods.plan import Context, Method, Plan
 from .methods.registry import AnyMethod, MethodLike, resolve
 from .ops.contract import LONGEST_DRAFT
 from .ops.select import BackendName
-from .prompts.sources import Chat, Tokens
 from .prompts.text_processor import tokenizer_of
 from .runtime.candidates import Candidates
 from .runtime.choice import Aggregate
@@ -146,20 +145,21 @@ class Engine:
         """Does what `model.generate` does, with a method for all rows or one for each."""
         with ending_streamer(arguments.get("streamer")):
             began, core = time.perf_counter(), self._current()
-            if inputs is not None and arguments.setdefault("input_ids", inputs) is not inputs:
+            if core.model.config.model_type in qformer.FAMILIES:
+                arguments = qformer.with_prompt(core.model, inputs, arguments)
+            elif inputs is not None and arguments.setdefault("input_ids", inputs) is not inputs:
                 raise InputError("both inputs and input_ids were given; pass one")
             arguments["generation_config"] = generation_config
             options = GenerationOptions(core.model, self.tokenizer, arguments)
-            read = partial(Tokens.rows, options.inputs, image_token=core.limits.image_token)
-            built, reader = branch_inputs or {}, partial(core.reader, self.processor)
-            sources = read(built, reader=reader)
+            built = branch_inputs or {}
+            sources = core.rows(self.processor, options.inputs, built)
             methods = _each(method, len(sources))
             names = (v.name for one in methods for plan in _plans(one, core) for v in plan.variants)
             if unused := built and set(built) - set(names):
                 raise InputError(f"branch_inputs names {sorted(unused)}, which the method has no branch for")
             if options.guidance_scale is not None:
                 methods, built = guided(options, methods)
-                sources = read(built, reader=reader)
+                sources = core.rows(self.processor, options.inputs, built)
             ids, jobs = jobs_for_tokens(sources, methods, seed, options, core.limits, began)
             ordered(run_jobs(core.driver, jobs))
         return generate_output(ids, jobs, options)
@@ -240,7 +240,7 @@ class Engine:
     ) -> analysis.LayerLens:
         """Returns the keyword probabilities that HTDC sees, layer by layer, after these answer tokens."""
         core, htdc = self._current(), analysis.require_hesitation(resolve(method))
-        prompt = Chat(core.reader(self.processor), messages, **keywords).given
+        prompt = core.conversation(self.processor, messages, keywords).given
         job = analysis.LensJob(prompt, token_ids, htdc, core.limits)
         ordered(run_jobs(core.driver, [job]))
         return job.result()
@@ -250,7 +250,7 @@ class Engine:
     ) -> dict[str, BranchPrompt]:
         """Returns each branch's prompt by name, the main one first. It takes the two `_kwargs` of `chat`."""
         core = self._current()
-        source = Chat(core.reader(self.processor), messages, **keywords)
+        source = core.conversation(self.processor, messages, keywords)
         variants = (
             variant for plan in _plans(resolve(method), core) for variant in source.fit(plan).variants
         )

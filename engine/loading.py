@@ -9,11 +9,18 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationMixin
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    GenerationMixin,
+)
 
 from .errors import InputError
 from .methods.parameters import check
 from .ops.select import cpu_has_bfloat16
+from .prompts.text_processor import tokenizer_of
 from .runtime.forking import require_safe_process
 from .workers.select import Quantization, quantized
 
@@ -47,7 +54,8 @@ def load(
     try:
         processor = AutoProcessor.from_pretrained(name, **source)
         dtype = dtype or _fast_dtype(AutoConfig.from_pretrained(name, **source).dtype, device)
-        model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **source, **arguments)
+        kind = AutoModelForCausalLM if tokenizer_of(processor) is processor else AutoModelForImageTextToText
+        model: Any = kind.from_pretrained(name, dtype=dtype, **source, **arguments)
     except (OSError, ValueError, ImportError, TypeError) as error:
         raise InputError(f"cannot load {name!r}: {_first_line(error)}") from error
     if quantize:  # before the move, so that the device never holds the originals
@@ -116,7 +124,7 @@ def unwrap(model: Any) -> Any:
     if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:  # type: ignore[attr-defined]
         raise InputError(
             f"a {type(model).__name__} is not a decoder-only model that generates; "
-            "load one with AutoModelForImageTextToText, or use Engine.from_pretrained"
+            "load one with AutoModelForImageTextToText or AutoModelForCausalLM, or use Engine.from_pretrained"
         )
     return model
 

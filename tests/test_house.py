@@ -29,7 +29,7 @@ LEVELS = [
     {"ops"},
     {"triton_kernels"},
     {"internals", "decoding"},
-    {"rules", "errors", "lru", "thoughts", "text_files", "_cpu"},
+    {"rules", "errors", "lru", "qformer", "thoughts", "text_files", "_cpu"},
 ]
 PACKAGES = {
     "engine": "contrafuse",

@@ -54,7 +54,7 @@ def choose(
     rule = rule_of(method)
     if rule.name in ("dola", "deco"):
         raise ValueError(f"{rule.name} has no rule for candidates; use generate")
-    spellings = _token_forms(processor.tokenizer, candidates, forms or {})
+    spellings = _token_forms(getattr(processor, "tokenizer", processor), candidates, forms or {})
     distinct = sorted({form for own in spellings for form in own})
     reduce = {"logsumexp": torch.logsumexp, "max": torch.amax}[aggregate]
 

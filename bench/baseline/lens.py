@@ -12,7 +12,8 @@ class Lens:
     """Reads transformers' `hidden_states`, with or without the model's final norm."""
 
     def __init__(self, model: Any, blocks: Sequence[int], normed: bool) -> None:
-        self.norm, self.head = model.get_decoder().norm, model.get_output_embeddings()
+        text, self.head = model.get_decoder(), model.get_output_embeddings()
+        self.norm = getattr(text, "norm", None) or text.embedding_norm
         self.text_config, self.blocks, self.normed = model.config.get_text_config(), blocks, normed
         self.needs_hook = not normed and self.text_config.num_hidden_layers - 1 in blocks
         """`hidden_states` has the last block's output only after the final norm."""

@@ -94,11 +94,11 @@ def deferred_inputs(
         if name == "noised":
             return noised(make("main"), method)
         inputs: BatchFeature = processor.apply_chat_template(
-            _rewrite(processor, turns, method, name, candidates),
+            _for_template(processor, _rewrite(processor, turns, method, name, candidates)),
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-            processor_kwargs=dict(processor_kwargs or {}),
+            **({"processor_kwargs": dict(processor_kwargs)} if processor_kwargs else {}),
             **_ending(turns),
         )
         return inputs
@@ -161,7 +161,23 @@ def _ending(turns: Messages) -> dict[str, bool]:
 
 
 def _render(processor: Any, turns: Messages) -> str:
-    return str(processor.apply_chat_template(turns, tokenize=False, **_ending(turns)))
+    return str(
+        processor.apply_chat_template(_for_template(processor, turns), tokenize=False, **_ending(turns))
+    )
+
+
+def _for_template(processor: Any, turns: Messages) -> Messages:
+    """A tokenizer's template takes strings. So do some others, for any turn but the user's."""
+    strings = [
+        {**turn, "content": "".join(part.get("text", "") for part in turn["content"])} for turn in turns
+    ]
+    if not hasattr(processor, "tokenizer"):
+        return strings
+    if all(turn["role"] == "user" for turn in turns):
+        return turns
+    if "'type': 'text'" not in processor.apply_chat_template(turns, tokenize=False):
+        return turns
+    return [turn if turn["role"] == "user" else string for turn, string in zip(turns, strings, strict=True)]
 
 
 def _query(processor: Any, turns: Messages) -> str:

@@ -243,11 +243,13 @@ def serve(
         from .serving import Plan, measure, photographs_needed
 
         plan = Plan(model, flags.keywords(processor), prompt, max_new_tokens, clients or (1, 16))
-    if len({image.read_bytes() for image in images}) < max(needed := photographs_needed(plan.clients), len(images)):
+    if len({image.read_bytes() for image in images}) < max(
+        needed := photographs_needed(plan.clients), len(images)
+    ):
         raise InputError(f"a repeated photograph would come from a cache; give {needed} different ones")
     if llama_cpp:
         require_built(llama_cpp, "build/bin/llama-server")
-    report = measure(plan, images, transformers, llama_cpp and (llama_cpp, Setup(*llama_setup)))
+    report = measure(plan, images, transformers, (llama_cpp, Setup(*llama_setup)) if llama_cpp else None)
     print(report)
     write_json(output, report)
 

@@ -58,7 +58,9 @@ def streamed(port: int, model: str, ask: Ask) -> Answered:
     body = {"model": model, "messages": [{"role": "user", "content": parts}], "max_tokens": ask.max_tokens}
     body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     with closing(HTTPConnection(_HOST, port)) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
+        connection.request(
+            "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
+        )
         response = connection.getresponse()
         if response.status != 200:
             raise InputError(f"a server answered with the status {response.status}: {response.read(300)!r}")

@@ -1,4 +1,4 @@
-"""`contrafuse serve` beside the engine alone and other servers, on plain decoding of different photographs."""
+"""`contrafuse serve` beside the engine alone and other servers, in plain decoding of photographs."""
 
 import json
 import sys
@@ -84,7 +84,9 @@ def photographs_needed(clients: Sequence[int]) -> int:
     return 1 + sum(max(count, LEAST_REQUESTS) for count in clients)
 
 
-def measure(plan: Plan, images: Sequence[Path], transformers: bool, llama: tuple[Path, Setup] | None) -> Report:
+def measure(
+    plan: Plan, images: Sequence[Path], transformers: bool, llama: tuple[Path, Setup] | None
+) -> Report:
     """One entrant runs at a time, and meets each photograph once."""
     rows, first_token_ms = [], {}
 
@@ -121,7 +123,10 @@ def _commands(
     python = [sys.executable, "-P", "-m"]
     yield SERVER, [*python, "contrafuse.cli", "serve", "--model", model, "--name", model, "--method", "plain"]
     if transformers:
-        yield "transformers serve", [*python, "transformers.cli.transformers", "serve", model, "--dtype", dtype]
+        yield (
+            "transformers serve",
+            [*python, "transformers.cli.transformers", "serve", model, "--dtype", dtype],
+        )
     if llama:
         checkout, setup = llama
         decoder = convert(checkout, model, "decoder", setup.decoder, model.parent)
@@ -151,7 +156,10 @@ def _in_process(engine: Engine, asks: Sequence[Ask], clients: int) -> list[Answe
     answers = []
     for start in range(0, len(asks), clients):
         tasks = [
-            Task(flags.conversation([a.image] if a.image else [], a.prompt), options=GREEDY.options(a.max_tokens))
+            Task(
+                flags.conversation([a.image] if a.image else [], a.prompt),
+                options=GREEDY.options(a.max_tokens),
+            )
             for a in asks[start : start + clients]
         ]
         for _, reply in engine.stream(tasks):

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from contrafuse.decoding import GREEDY, Decoding
 from contrafuse.errors import InputError
 
-ShapeName = Literal["llava-1.5-7b", "qwen3-vl-8b", "qwen3-vl-2b", "tiny"]
+DecoderShape = Literal["gemma3-2b", "glm4v-2b", "mistral3-2b", "qwen3-vl-moe-2b", "qwen3.5-2b"]
+"""These are asked without images."""
+ShapeName = Literal["llava-1.5-7b", "qwen3-vl-8b", "qwen3-vl-2b", "tiny", DecoderShape]
 Interface = Literal["generate", "chat"]
 Quantization = Literal["int8"]
 InstructionSet = Literal["avx512bf16", "avx512", "avx2", "portable"]
@@ -97,6 +99,8 @@ class Settings:
                 "--shape has no processor, so it takes none of --image, --processor, --template-arg, "
                 "--revision and --interface chat; use --model for those"
             )
+        if self.shape in get_args(DecoderShape) and self.image_count:
+            raise InputError(f"the shape {self.shape} is a decoder's alone; pass --image-count 0")
         if len(self.images) > self.image_count:
             raise InputError(f"--image-count is {self.image_count}, but {len(self.images)} images were given")
         if self.decoding.num_beams > 1 and self.batch > 1:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText, LlavaConfig, Qwen3VLConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, LlavaConfig, Qwen3VLConfig
 
 from .settings import ShapeName
 
@@ -57,6 +57,18 @@ def _qwen3_tower(depth: int, hidden: int, intermediate: int, deepstack: list[int
     return sizes | {"deepstack_visual_indexes": deepstack}
 
 
+def _decoder_of(family: str, text: dict[str, Any], **rope: Any) -> Any:
+    """About two billion weights in the family's own blocks, beside a tower of one layer that never runs."""
+    text = _stack(28, 2048, 6144, 16) | {"num_key_value_heads": 8, "vocab_size": 151936} | text
+    text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, **rope}} if rope else {}
+    config = AutoConfig.for_model(family, text_config=text, tie_word_embeddings=False)
+    for depth in {"depth", "num_hidden_layers"} & vars(config.vision_config).keys():
+        setattr(config.vision_config, depth, 1)
+    return config
+
+
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768, "head_dim": 128}
+
 CONFIGS: dict[ShapeName, Callable[[], Any]] = {
     "llava-1.5-7b": lambda: _llava(_stack(32, 4096, 11008, 32), _stack(24, 1024, 4096, 16), 32064, 336),
     "qwen3-vl-8b": lambda: _qwen3_vl(
@@ -65,6 +77,13 @@ CONFIGS: dict[ShapeName, Callable[[], Any]] = {
     "qwen3-vl-2b": lambda: _qwen3_vl(
         _stack(28, 2048, 6144, 16), _qwen3_tower(24, 1024, 4096, [5, 11, 17]), tied=True
     ),
+    "gemma3-2b": lambda: _decoder_of("gemma3", {"head_dim": 128, "sliding_window": 1024}),
+    "glm4v-2b": lambda: _decoder_of("glm4v", {}, partial_rotary_factor=0.5, mrope_section=[8, 12, 12]),
+    "mistral3-2b": lambda: _decoder_of("mistral3", {"model_type": "mistral", "sliding_window": None}),
+    "qwen3-vl-moe-2b": lambda: _decoder_of(
+        "qwen3_vl_moe", _EXPERTS | {"num_hidden_layers": 16}, mrope_section=[24, 20, 20]
+    ),
+    "qwen3.5-2b": lambda: _decoder_of("qwen3_5", {"num_hidden_layers": 24, "head_dim": 128}),
     "tiny": lambda: _llava(_stack(4, 64, 128, 2), _stack(2, 32, 64, 2), 512, 56),
 }
 
@@ -84,7 +103,7 @@ def random_model(shape: ShapeName, dtype: torch.dtype, device: torch.device) -> 
         else:
             gain = _ATTENTION_GAIN if "o_proj" in name else 1.0
             gain = _LOGIT_SPREAD if any(weight is readout for readout in readouts) else gain
-            bound = gain * (3 / weight[0].numel()) ** 0.5
+            bound = gain * (3 / (weight.shape[-1] if "experts" in name else weight[0].numel())) ** 0.5
             weight.uniform_(-bound, bound, generator=generator)
         weight._is_hf_initialized = True
     model.initialize_weights()  # what is left: the buffers, such as RoPE's frequencies

@@ -157,9 +157,8 @@ class Synthetic(Workload):
     def _prompt(self, variant: Variant, request: int) -> Prompt:
         config, count = self.model.config, 0 if variant.without_image else self.settings.image_count
         generator = torch.Generator().manual_seed(2 * request + bool(variant.image))
-        placeholders, images = (_llava_images if config.model_type == "llava" else _qwen_images)(
-            config, count, generator
-        )
+        draw = _llava_images if config.model_type == "llava" else _qwen_images
+        placeholders, images = draw(config, count, generator) if count else ([], {})
         if count and variant.pixels:
             images["pixel_values"] = variant.pixels(images["pixel_values"])
         query = variant.rewrite(self.query if self.settings.image_count else _numbered(self.query, request))
@@ -167,13 +166,15 @@ class Synthetic(Workload):
         ids = torch.tensor([[*before, *placeholders * count, *after]])
         if "image_grid_thw" in images:
             images["mm_token_type_ids"] = (ids == config.image_token_id).long()
-        return self.placed(
-            {"input_ids": ids, "attention_mask": torch.ones_like(ids), **(images if count else {})}
-        )
+        return self.placed({"input_ids": ids, "attention_mask": torch.ones_like(ids), **images})
 
     def _tokens(self, text: str) -> list[int]:
-        ordinary = self.model.config.image_token_id // 2
-        return [1 + zlib.crc32(word.encode()) % ordinary for word in re.findall(r"\w+|\S", text)]
+        config = self.model.config
+        first = 1 if config.image_token_id > 100 else 101  # Mistral's special tokens come first.
+        return [
+            first + zlib.crc32(word.encode()) % (config.text_config.vocab_size // 3)
+            for word in re.findall(r"\w+|\S", text)
+        ]
 
 
 def load(settings: Settings) -> Workload:

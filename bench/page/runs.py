@@ -4,8 +4,11 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 from contrafuse.errors import InputError
+
+from ..latency.settings import DecoderShape
 
 INPUTS = ("photo.jpg", "photos", "pope.json", "val2014", "llama.cpp")
 
@@ -28,11 +31,18 @@ RUNS = {
     "beams": f"{_TILE} {_SHORT} --method plain --num-beams 3 --peer generate",
     "runner": f"{_TILE} {_BRIEF} --runner transformers --rounds 2",
     "2b": "latency --shape qwen3-vl-2b --new-tokens 16 --no-memory --method plain --peer generate --rounds 1",
+    **{
+        shape: f"latency --shape {shape} --image-count 0 --new-tokens 12 --method tpcd --peer loop "
+        "--rounds 2 --no-memory"
+        for shape in get_args(DecoderShape)
+    },
+    "text-only": f"latency --model HuggingFaceTB/SmolLM2-135M-Instruct --image-count 0 {_BRIEF}",
     "options": f"{_TILE} --no-memory --method plain,tpcd --also logprobs,submit --peer none --rounds 5",
     "missed-drafts": "latency --image-count 0 --no-memory --method plain,tpcd --temperature 5 "
     "--draft-tokens 0 --also drafts --peer none --rounds 7",
     "memory": f"{_TILE} --new-tokens 16 --method plain,tpcd,htdc,vcd --peer generate --rounds 1",
-    "serve": "serve photos/*.jpg --processor 'size={\"longest_edge\": 512}' --llama-cpp llama.cpp",
+    "serve": "serve photos/*.jpg --llama-cpp llama.cpp --processor do_image_splitting=false "
+    "--processor do_resize=false --processor 'size={\"longest_edge\": 0}'",
     "drafts": "drafts photos/*.jpg --processor do_image_splitting=false",
     "pope": "throughput pope.json --images val2014 --processor do_image_splitting=false --method tpcd "
     "--prompt-template '{prompt} Please answer this question with one word.' --baseline-rows 6",

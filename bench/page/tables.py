@@ -25,6 +25,12 @@ _WORKLOADS = {
     "beams": "3 beams",
     "runner": "The transformers runner",
     "2b": "Qwen3-VL-2B's shape, random weights",
+    "gemma3-2b": "Gemma 3's blocks",
+    "glm4v-2b": "GLM-4V's blocks",
+    "mistral3-2b": "Mistral 3's blocks",
+    "qwen3-vl-moe-2b": "Qwen3-VL's mixture of experts",
+    "qwen3.5-2b": "Qwen3.5's blocks, on the transformers runner",
+    "text-only": "SmolLM2-135M, which is text-only",
 }
 _OPTIONS = {
     "`logprobs=5`": ("options", f"{_OURS}, logprobs", _OURS),
@@ -142,7 +148,13 @@ def _servers(read: Read) -> str:
         ]
         for row in sorted(report["rows"], key=lambda row: row["clients"])
     )
-    header = ["Program", "Clients", "Requests a second", "Ours, times as fast", "First token without an image, ms"]
+    header = [
+        "Program",
+        "Clients",
+        "Requests a second",
+        "Ours, times as fast",
+        "First token without an image, ms",
+    ]
     return table("", header, cells, labels=1)
 
 

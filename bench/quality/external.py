@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from contrafuse.datasets.results import KEY
 from contrafuse.errors import InputError
+from contrafuse.thoughts import answer_in
 
 from .cases import Case, CaseId, Record, records
 from .saved import Answer, Answers
@@ -50,7 +51,7 @@ def _answers(path: Path, cases: Sequence[Case]) -> Answers:
         if found and found[0].id in answers:
             raise InputError(f"{record.where}: {found[0].image} has a caption already; give each image once")
         if found:
-            answers[found[0].id] = Answer(_caption(record))
+            answers[found[0].id] = Answer(answer_in(_caption(record)))
     if missing := [case.image for case in cases if case.id not in answers]:
         raise InputError(
             f"{path} has no caption for {len(missing):,} of the {len(cases):,} images, such as {missing[0]}; "

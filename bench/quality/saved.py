@@ -12,6 +12,7 @@ from contrafuse.errors import InputError
 from contrafuse.methods.defaults import completed
 from contrafuse.methods.parameters import Parameters
 from contrafuse.methods.registry import METHODS, describe
+from contrafuse.thoughts import answer_in
 
 from .cases import AnyCase, CaseId
 
@@ -52,7 +53,7 @@ class Answer:
     def of(cls, result: Mapping[str, Any]) -> Self:
         scores = result.get("scores", {"yes": 0.0, "no": 0.0})
         return cls(
-            result["text"],
+            answer_in(result["text"]),  # Earlier runs hold the thought too.
             result["finish_reason"] == "length",
             result["steps"],
             result["triggered_steps"],

@@ -1,6 +1,8 @@
 """`contrafuse ask`: one question, answered as it is decoded."""
 
 import json
+import os
+import re
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -23,8 +25,9 @@ _CHANGES_LISTED = 8
 
 @with_groups
 def ask(
-    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Files or URLs.")],
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="The question.")],
+    words: Annotated[
+        list[str], Argument(metavar="[IMAGE]... PROMPT", help="Files or URLs, then the question.")
+    ],
     *,
     answer: AnswerOptions,
     as_json: Annotated[
@@ -40,6 +43,11 @@ def ask(
     source: ModelOptions,
 ) -> None:
     """Answer a question about an image, and mark the tokens that the method changed."""
+    *images, prompt = words
+    if not images and (os.path.isfile(prompt) or re.fullmatch(r"\S+\.(jpe?g|png|webp)|https?://\S+", prompt)):  # noqa: PTH113
+        raise InputError(
+            f"{prompt!r:.200} looks like an image, and the question is missing; add it after that"
+        )
     if logprobs is not None and not as_json:
         raise InputError("--logprobs needs --json, which prints them")
     with busy("Reading the image"):
@@ -86,6 +94,7 @@ class Printer:
 
     def show(self, step: "Step") -> None:
         self._waiting.close()
+        typer.echo(typer.style(printable(step.thought), dim=True) if step.thought else "", nl=False, err=True)
         self._changed |= step.triggered and step.token_id != step.plain_token_id
         text = printable(step.text if self._started else step.text.lstrip())
         word = text.lstrip()
@@ -105,10 +114,11 @@ def _summarise(engine: "Engine", method: str, reply: "Reply", greedy: bool) -> N
     if reply.gate:
         outcome = "fired" if reply.gate.fired else "did not fire"
         note(f"gate ({reply.gate.task}): {outcome}, as {reply.gate.reason}")
+    stage = " while thinking" if reply.thought and not reply.text else ""
     facts = [
         f"{method} on {engine.backend}",
         f"{len(reply.steps)} tokens"
-        + (" (cut off by --max-new-tokens)" if reply.finish_reason == "length" else ""),
+        + (f" (cut off by --max-new-tokens{stage})" if reply.finish_reason == "length" else ""),
         f"{sum(step.triggered for step in reply.steps)} contrasted"
         + (f", {len(changed)} changed" if greedy else ""),
         f"vision {timings.vision:.2f} s",

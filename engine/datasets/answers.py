@@ -85,6 +85,7 @@ def result_of(outcome: Reply | Choice | Exception) -> dict[str, Any]:
         result |= {"steps": 1, "triggered_steps": int(outcome.triggered)}
     else:
         result = _picked(outcome, "text", "finish_reason", "token_ids")
+        result |= {"thought": outcome.thought} if outcome.thought else {}
         if outcome.steps[0].logprob is not None:
             steps = (step.as_json() for step in outcome.steps)
             result["logprobs"] = [{name: step[name] for name in _LOGPROBS} for step in steps]

@@ -1,6 +1,6 @@
 """Gated TPCD: decode three answers, and return TPCD's only where the judged one looks like a guess."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -50,12 +50,22 @@ class GatedTPCD(Parameters):
     def task_of(self, query: str) -> TaskName:
         return self.task or rules.infer_task(query)
 
-    def judge(self, task: TaskName, answers: Mapping[str, str]) -> Verdict | set[str]:
-        """The verdict, or else the unfinished streams that can still matter."""
+    def judge(
+        self, task: TaskName, answers: Mapping[str, str], cut_off: Collection[str] = ()
+    ) -> Verdict | set[str]:
+        """The verdict, or else the unfinished streams that can still matter.
+
+        The streams in `cut_off` ended while they were thinking. They have not declined, so they fire no gate.
+        """
         commits = self.commitment or rules.commitment
         conditions = self._conditions(
             task, {name: commits(text, task) or None for name, text in answers.items()}
         )
+        needed = {"tpcd", *(name for condition in conditions for name in condition.needs)}
+        conditions[:0] = [
+            _Condition({name}, False, f"the {name} answer was cut off in its thought")
+            for name in sorted(needed.intersection(cut_off))
+        ]
         missing = {name for condition in conditions for name in condition.needs} - answers.keys()
         failed = next((c for c in conditions if not c.needs & missing and not c.holds), None)
         reason = failed.reason if failed else ", and ".join(condition.reason for condition in conditions)

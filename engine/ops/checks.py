@@ -42,6 +42,13 @@ def check_norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: T
     op.expect("out", out, (tokens, inner), op.dtype)
 
 
+def check_norm_add(update: Tensor, norm: Norm, stream: Tensor) -> None:
+    op = _Op("norm.weight", norm.weight)
+    tokens, hidden = op.expect("update", update, (None, None), torch.float32)
+    op.norm("norm", norm, hidden)
+    op.expect("stream", stream, (tokens, hidden), torch.float32)
+
+
 def check_attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
     op = _Op("attention.keys", attention.keys)
     kv_heads, slots, head_dim = op.expect("attention.keys", attention.keys, (None, None, None), op.dtype)
@@ -60,6 +67,12 @@ def check_attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tenso
     for name, norm in (("attention.q_norm", attention.q_norm), ("attention.k_norm", attention.k_norm)):
         if norm is not None:
             op.norm(name, norm, head_dim)
+    if packing.last is not None:
+        op.expect("packing.last", packing.last, (tokens,), torch.int32)
+    if attention.order is not None:
+        op.expect("attention.order", attention.order, (head_dim,), torch.int32)
+    if attention.window is not None and attention.window < 1:
+        raise ValueError(f"attention.window is {attention.window}; give 1 or more, or None")
 
 
 def check_attend_edited(

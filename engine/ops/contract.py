@@ -7,6 +7,7 @@ T counts packed tokens. The residual stream and the logits are float32; weights,
 activations between ops have the model's dtype. Every tensor is contiguous.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +18,10 @@ from torch import Tensor, UntypedStorage
 from ..rules import Lens, Rules
 
 Launch = Callable[[], object]
+
+SILU = (1.0, 0.0)
+GELU = (2 * math.sqrt(2 / math.pi), 0.044715 * 2 * math.sqrt(2 / math.pi))
+"""An activation is x · sigmoid(a · x + b · x³). GELU's tanh form is one, as 1 + tanh(u) = 2 · sigmoid(2u)."""
 
 
 class Linear(NamedTuple):
@@ -69,6 +74,8 @@ class Packing:
     """`rows` and `indices` again, on the host and in packed order, for launches that are not captured."""
     edited: dict[int, Span] = field(default_factory=dict)
     """Likewise, the parts of spans whose tokens may have gains in `Edits`, by their first packed token."""
+    last: Tensor | None = None
+    """int32 [T]: the last index that each token attends to, where that may be a later one of its span."""
 
 
 class Attention(NamedTuple):
@@ -81,6 +88,11 @@ class Attention(NamedTuple):
     q_norm: Norm | None = None
     """Applied to each head before the rotation."""
     k_norm: Norm | None = None
+    window: int | None = None
+    """A token attends to no key that is this many places before it, or more."""
+    order: Tensor | None = None
+    """int32 [head_dim]. First of all, each head of q and k becomes head[order], which changes no score.
+    That lets one rotation serve models that pair their channels in other ways."""
 
 
 class Edits(NamedTuple):
@@ -146,6 +158,10 @@ class Backend:
     step: Callable[[Tensor, Tensor, Rules, Lens | None, Tensor | None, Tensor], Launch]
     """Decides each row of the rules from main [·, vocabulary] and other [·, vocabulary] logits of any float
     dtype. Writes float32 scores [rows, vocabulary] if given them, and the record [rows, 7]."""
+    norm_gate_gelu: Callable[[Tensor, Norm, Linear, Linear, Tensor], Launch]
+    """`norm_gate` with GELU in the place of SiLU."""
+    norm_add: Callable[[Tensor, Norm, Tensor], Launch]
+    """stream [T, hidden] += norm(update), which is float32 too. It leaves zeros in `update`."""
     capturable: bool = False
     """Launches of up to `STATIC_TOKENS` tokens read nothing on the host, `Packing`'s spans included."""
     graphs: bool = True

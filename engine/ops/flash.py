@@ -13,8 +13,8 @@ from .torch_decoder import attend_spans
 
 
 def attend_span(q: Tensor, span: Span, packing: Packing, attention: Attention, out: Tensor) -> None:
-    """Attention of one span's rotated q [fresh, heads, head_dim] over its branch's slots."""
-    flash_attn_func = _package() if _supported(q) else None
+    """Attention of one span's rotated q [fresh, heads, head_dim]. The packing starts at its first token."""
+    flash_attn_func = _package() if _supported(q) and packing.last is None and not attention.window else None
     if flash_attn_func is None:
         attend_spans(q, replace(packing, spans=[span]), attention, out)
         return

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _cpu
 from ..rules import Lens, Rules
 from ..rules.checks import check_step
-from . import checks
+from . import checks, torch_decoder
 from .contract import Attention, Backend, Edits, Launch, Linear, Norm, Packing, Region, TowerLinear, TowerOps
 from .torch_checksum import keys_on
 
@@ -110,7 +110,9 @@ def _backend(form: _Form) -> Backend:
         attend=partial(_attend, form),
         attend_edited=partial(_attend_edited, form),
         project_add=partial(_project_add, form),
-        norm_gate=partial(_norm_gate, form),
+        norm_gate=partial(_norm_gate, form, "silu"),
+        norm_gate_gelu=partial(_norm_gate, form, "gelu"),
+        norm_add=_norm_add,
         step=partial(_step, form.isa),
     )
 
@@ -150,9 +152,17 @@ def _project_add(form: _Form, x: Tensor, linear: Linear, stream: Tensor) -> Laun
     return _project(form, "add", x, None, [linear], stream)
 
 
-def _norm_gate(form: _Form, stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> Launch:
+def _norm_gate(
+    form: _Form, activation: str, stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor
+) -> Launch:
     checks.check_norm_gate(stream, norm, gate, up, out)
-    return _project(form, "gate", stream, norm, [gate, up], out)
+    return _project(form, activation, stream, norm, [gate, up], out)
+
+
+def _norm_add(update: Tensor, norm: Norm, stream: Tensor) -> Launch:
+    """It reads no matrix, so torch's time for it is lost beside the projections'."""
+    checks.check_norm_add(update, norm, stream)
+    return partial(torch_decoder.norm_add, update, norm, stream)
 
 
 def _project(
@@ -179,12 +189,13 @@ def _attend_edited(
 def _attention(
     form: _Form, qkv: Tensor, packing: Packing, attention: Attention, edits: Edits | None, out: Tensor
 ) -> Launch:
-    keys, values, scale, q_norm, k_norm = attention
+    keys, values, scale, q_norm, k_norm, window, order = attention
     _check_dtype("attention.keys", keys)
     places = (packing.table, packing.rows, packing.indices, packing.cos, packing.sin)
+    reach = packing.last, window or 0, order
     norms = (*(q_norm or _NO_NORM), *(k_norm or _NO_NORM))
     operands = _views(
-        qkv, *places, keys, values, scale, *norms, *(edits or (None, None)), out, form.invariant
+        qkv, *places, keys, values, scale, *norms, *(edits or (None, None)), out, form.invariant, *reach
     )
     return _cpu.bind("attend", form.isa, torch.get_num_threads, operands)
 

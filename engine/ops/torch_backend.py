@@ -20,4 +20,6 @@ BACKEND = Backend(
     project_add=bound(torch_decoder.project_add),
     norm_gate=bound(torch_decoder.norm_gate),
     step=bound(torch_step.step),
+    norm_gate_gelu=bound(partial(torch_decoder.norm_gate, gelu=True)),
+    norm_add=bound(torch_decoder.norm_add),
 )

@@ -39,9 +39,25 @@ def project_add(x: Tensor, linear: Linear, stream: Tensor) -> None:
     stream += project(x, linear)
 
 
-def norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> None:
+def norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor, gelu: bool = False) -> None:
     hidden = normalize(stream, norm).to(out.dtype)
-    torch.mul(F.silu(project(hidden, gate)), project(hidden, up), out=out)
+    gates = project(hidden, gate)
+    torch.mul(F.gelu(gates, approximate="tanh") if gelu else F.silu(gates), project(hidden, up), out=out)
+
+
+def norm_add(update: Tensor, norm: Norm, stream: Tensor) -> None:
+    stream += normalize(update, norm)
+    update.zero_()
+
+
+def visible(packing: Packing, attention: Attention, tokens: slice, keys: range) -> Tensor:
+    """Returns bool [tokens, keys]: which of its branch's keys each of these packed tokens attends to."""
+    own, index = (
+        packing.indices[tokens, None],
+        torch.arange(keys.start, keys.stop, device=packing.rows.device),
+    )
+    seen = index <= (own if packing.last is None else packing.last[tokens, None])
+    return seen & (index > own - attention.window) if attention.window else seen
 
 
 def attend(qkv: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
@@ -80,8 +96,8 @@ def attend_biased(
     q = qkv[tokens, : out.shape[1]].unflatten(1, (-1, head_dim)).transpose(0, 1).float()
     scores = (q.reshape(kv_heads, -1, head_dim) @ k.mT).view(len(q), -1, length) * attention.scale
     scores += bias(scores)
-    if span.fresh > 1:
-        scores.masked_fill_(torch.arange(length, device=q.device) > packing.indices[tokens, None], -torch.inf)
+    if span.fresh > 1 or attention.window:
+        scores.masked_fill_(~visible(packing, attention, tokens, range(length)), -torch.inf)
     mixed = scores.softmax(-1).view(kv_heads, -1, length) @ v
     out[tokens] = mixed.view(q.shape).transpose(0, 1).flatten(1)
 
@@ -90,6 +106,8 @@ def _rotate_and_store(qkv: Tensor, packing: Packing, attention: Attention) -> Te
     """Stores every token's k and v, and returns the rotated q [T, heads, head_dim]."""
     kv_heads, _, head_dim = attention.keys.shape
     qk, v = qkv.view(len(qkv), -1, head_dim).tensor_split([-kv_heads], dim=1)
+    if attention.order is not None:
+        qk = qk.index_select(2, attention.order)
     if attention.q_norm or attention.k_norm:
         pairs = zip(qk.tensor_split([-kv_heads], dim=1), (attention.q_norm, attention.k_norm), strict=True)
         qk = torch.cat([normalize(x, norm) if norm else x for x, norm in pairs], dim=1)
@@ -110,14 +128,20 @@ def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor)
     start = 0
     with sdpa_kernel(_KERNELS):
         for row, cached, fresh in packing.spans:
-            slots = packing.table[row, : cached + fresh]
+            first = max(0, cached + 1 - (attention.window or cached + 1))
+            slots, mask = packing.table[row, first : cached + fresh], None
+            if fresh > 1 and (
+                packing.last is not None or cached + fresh > (attention.window or cached + fresh)
+            ):
+                mask = visible(packing, attention, slice(start, start + fresh), range(first, cached + fresh))
+            elif cached and fresh > 1:  # `is_causal` aligns the mask top-left, which would hide a cache.
+                mask = causal_lower_right(fresh, cached + fresh)
             mixed = F.scaled_dot_product_attention(
                 q[None, start : start + fresh].transpose(1, 2),
                 attention.keys.index_select(1, slots)[None],
                 attention.values.index_select(1, slots)[None],
-                # `is_causal` aligns the mask top-left, which would hide a cache.
-                attn_mask=causal_lower_right(fresh, cached + fresh) if cached and fresh > 1 else None,
-                is_causal=not cached,
+                attn_mask=mask,
+                is_causal=not cached and mask is None,
                 scale=attention.scale,
                 enable_gqa=True,
             )
@@ -128,7 +152,7 @@ def attend_spans(q: Tensor, packing: Packing, attention: Attention, out: Tensor)
 def _attend_tokens(q: Tensor, packing: Packing, attention: Attention, out: Tensor) -> None:
     """The same where every span is one token, for many branches at a time."""
     longest = 1 + max(span.cached for span in packing.spans)
-    seen = torch.arange(longest, device=q.device) <= packing.indices[:, None]
+    seen = visible(packing, attention, slice(None), range(longest))
     slots = packing.table[packing.rows, :longest]
     slots = torch.where(seen, slots, slots[:, :1])  # a masked slot must still hold numbers
     grouped = q.unflatten(1, (len(attention.keys), -1))  # a KV head's query heads stand as its query tokens

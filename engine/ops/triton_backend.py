@@ -1,6 +1,7 @@
 """The ops as Triton kernels, with cuBLAS where it measures faster and FlashAttention for prefills."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from contrafuse.triton_kernels import bind_step
 from contrafuse.triton_kernels.decoder.attention import bind_attention
+from contrafuse.triton_kernels.decoder.pointwise import bind_normalize
 from contrafuse.triton_kernels.decoder.projection import DOT_TOKENS, MAX_WEIGHTS, Finish, Tile
 from contrafuse.triton_kernels.decoder.rotary import Cache, bind_rotate
 from contrafuse.triton_kernels.decoder.routes import Projection, Route, fastest, in_order
@@ -35,12 +37,20 @@ def backend(choose: Callable[[Projection], Route]) -> Backend:
         checks.check_project_add(x, linear, stream)
         return bind(Projection(x, None, (linear,), Finish.ADD, stream))
 
-    def norm_gate(stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor) -> Launch:
+    def norm_gate(
+        finish: Finish, stream: Tensor, norm: Norm, gate: Linear, up: Linear, out: Tensor
+    ) -> Launch:
         checks.check_norm_gate(stream, norm, gate, up, out)
-        return bind(Projection(stream, norm, (gate, up), Finish.GATE, out))
+        return bind(Projection(stream, norm, (gate, up), finish, out))
 
-    ops = norm_project, _attend, _attend_edited, project_add, norm_gate, bind_step
+    silu, gelu = partial(norm_gate, Finish.GATE), partial(norm_gate, Finish.GELU_GATE)
+    ops = norm_project, _attend, _attend_edited, project_add, silu, bind_step, gelu, _norm_add
     return Backend("triton", *ops, capturable=True, token_cost=0.04)
+
+
+def _norm_add(update: Tensor, norm: Norm, stream: Tensor) -> Launch:
+    checks.check_norm_add(update, norm, stream)
+    return in_order([bind_normalize(update, *norm, stream, add=True)], stream.device)
 
 
 def _default_route(projection: Projection) -> Route:
@@ -65,25 +75,37 @@ def _attention(
 ) -> Launch:
     cache = Cache(attention.keys, attention.values, packing.table, packing.rows, packing.indices)
     # A launch of its own, because a token may attend to a slot that another token writes in this pass.
-    rotate = bind_rotate(qkv, packing.cos, packing.sin, attention.q_norm, attention.k_norm, cache)
+    rotate = bind_rotate(
+        qkv, packing.cos, packing.sin, attention.q_norm, attention.k_norm, cache, attention.order
+    )
+    split_kv = partial(
+        bind_attention, qkv, cache, attention.scale, out, last=packing.last, window=attention.window
+    )
     if len(qkv) <= STATIC_TOKENS:
-        return in_order([rotate, *bind_attention(qkv, cache, attention.scale, out, edits=edits)], qkv.device)
-    return in_order([rotate, partial(_prefill, qkv, packing, attention, edits, cache, out)], qkv.device)
+        return in_order([rotate, *split_kv(edits=edits)], qkv.device)
+    return in_order([rotate, partial(_prefill, qkv, packing, attention, edits, split_kv, out)], qkv.device)
 
 
 def _prefill(
-    qkv: Tensor, packing: Packing, attention: Attention, edits: Edits | None, cache: Cache, out: Tensor
+    qkv: Tensor,
+    packing: Packing,
+    attention: Attention,
+    edits: Edits | None,
+    split_kv: Callable[..., list[Launch]],
+    out: Tensor,
 ) -> None:
     long_spans, short_tokens = _sort_spans(tuple(packing.spans), qkv.device)
     if len(short_tokens):
-        for launch in bind_attention(qkv, cache, attention.scale, out, short_tokens):
+        for launch in split_kv(short_tokens):
             launch()
     q = qkv[:, : out.shape[1]].unflatten(1, (-1, attention.keys.shape[2]))
     for tokens, span in long_spans:
-        flash.attend_span(q[tokens], span, packing, attention, out[tokens])
+        last = None if packing.last is None else packing.last[tokens]
+        own = replace(packing, indices=packing.indices[tokens], last=last)
+        flash.attend_span(q[tokens], span, own, attention, out[tokens])
     if edits and packing.edited:  # FlashAttention takes no bias, so these few tokens attend again.
         edited = _tokens_of(tuple(packing.edited.items()), qkv.device)
-        for launch in bind_attention(qkv, cache, attention.scale, out, edited, edits):
+        for launch in split_kv(edited, edits):
             launch()
 
 

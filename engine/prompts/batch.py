@@ -12,6 +12,11 @@ from ..errors import InputError
 from .prompt import Images, Prompt
 
 TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+_CANNOT_SPLIT = "cannot tell which pixel_values belong to which row; use chat, or one row a call"
+_KNOWN_INPUTS = {
+    *("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes", "batch_num_images"),
+    *("aspect_ratio_ids", "aspect_ratio_mask", "qformer_input_ids", "qformer_attention_mask"),
+}
 
 
 def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
@@ -49,10 +54,20 @@ def split(inputs: Mapping[str, Any], image_token: int | None) -> list[Prompt]:
         if share is None:
             prompts.append(Prompt(row, image_token))
             continue
+        if (read := share.pop("qformer_attention_mask", None)) is not None:
+            share["qformer_input_ids"] = share["qformer_input_ids"][:, read[0].bool()]
         if "cross_attention_mask" in own:
             own["cross_attention_mask"] = own["cross_attention_mask"][:, :, : share["pixel_values"].shape[1]]
         prompts.append(Prompt(row, image_token, Images(share, tokens=row.count(image_token)), own))
     return prompts
+
+
+def _has_known_layout(inputs: Mapping[str, Any]) -> bool:
+    """Returns whether the image inputs hold RGB tiles or Qwen's patches, and nothing that we cannot read."""
+    pixels, tensors = inputs["pixel_values"], {name for name, x in inputs.items() if isinstance(x, Tensor)}
+    if not isinstance(pixels, Tensor) or tensors - _KNOWN_INPUTS:
+        return False
+    return pixels.ndim == 2 if "image_grid_thw" in inputs else pixels.ndim >= 4 and pixels.shape[-3] == 3
 
 
 def hidden_tokens(inputs: Mapping[str, Any]) -> set[int]:
@@ -86,6 +101,8 @@ def _shares(
     given: dict[str, Any], rows: list[tuple[int, ...]], image_token: int | None
 ) -> list[dict[str, Any] | None]:
     """Returns each row's part of the image inputs, or None for a row without an image."""
+    if not _has_known_layout(given):
+        raise InputError(_CANNOT_SPLIT)
     pixels, grids = given["pixel_values"], given.get("image_grid_thw")
     groups = [int(size) for size in given.get("batch_num_images", ()) if size]
     # Qwen-style inputs list the patches of all images along the first axis.
@@ -93,14 +110,16 @@ def _shares(
     offsets = [0, *accumulate(sizes)]
     if image_token is None or (pixels.ndim > 4 and "image_sizes" not in given):
         bounds = list(range(len(rows) + 1))
-    elif "image_sizes" in given:
+    elif "image_sizes" in given and pixels.ndim > 4:
         bounds = [0, *accumulate(_count_images(rows, image_token, len(pixels), groups))]
     else:
-        tokens = [0, *accumulate(row.count(image_token) for row in rows)]
-        ends = [count * offsets[-1] / tokens[-1] for count in tokens]
-        bounds = [bisect_left(offsets, end) for end in ends] if set(ends) <= set(offsets) else []
+        # An image's tokens are in proportion to its patches, or for Pixtral to its area.
+        areas = torch.as_tensor(given["image_sizes"]).prod(1).tolist() if "image_sizes" in given else sizes
+        tokens, marks = [0, *accumulate(row.count(image_token) for row in rows)], [0, *accumulate(areas)]
+        ends = [count * marks[-1] / tokens[-1] for count in tokens]
+        bounds = [bisect_left(marks, end) for end in ends] if set(ends) <= set(marks) else []
     if not bounds or bounds[-1] != len(sizes):
-        raise InputError("cannot tell which pixel_values belong to which row; use chat, or one row a call")
+        raise InputError(_CANNOT_SPLIT)
 
     shares: list[dict[str, Any] | None] = []
     for start, end in pairwise(bounds):
@@ -114,7 +133,7 @@ def _shares(
             own = [size for size, first in zip(groups, firsts, strict=False) if start <= first < end]
             share["batch_num_images"] = torch.tensor(own)
         share = _unpadded(share) if start < end and pixels.ndim > 4 else share
-        shares.append(share if share["pixel_values"].numel() else None)
+        shares.append(_cropped(share) if share["pixel_values"].numel() else None)
     return shares
 
 
@@ -137,3 +156,17 @@ def _unpadded(share: dict[str, Any]) -> dict[str, Any]:
         else value
         for name, value in share.items()
     }
+
+
+def _cropped(share: dict[str, Any]) -> dict[str, Any]:
+    """Drops the margins that pad a row's images to the size of another row's."""
+    pixels, mask = share["pixel_values"], share.get("pixel_attention_mask")
+    if mask is not None:
+        real = mask.flatten(0, -3).any(0).nonzero()
+        height, width = (real.amax(0) + 1).tolist()
+        share = {**share, "pixel_attention_mask": mask[..., :height, :width]}
+    elif "image_sizes" in share and pixels.ndim == 4:
+        height, width = torch.as_tensor(share["image_sizes"]).amax(0).tolist()
+    else:
+        return share
+    return {**share, "pixel_values": pixels[..., :height, :width]}

@@ -30,6 +30,9 @@ class Codec:
         """Marks text so that none of it encodes to a control token."""
         return self._control.sub(lambda match: match[0][0] + ESCAPE + match[0][1:], text)
 
+    def unescape(self, text: str) -> str:
+        return text.replace(ESCAPE, "")
+
     def encode(self, text: str) -> tuple[int, ...]:
         if ESCAPE not in text:
             return tuple(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

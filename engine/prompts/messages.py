@@ -134,14 +134,12 @@ def with_opening(messages: Sequence[Message], instruction: str) -> list[Message]
     return _with_content(rest, at, [text(instruction), *rest[at]["content"]])
 
 
-def with_plain_system(messages: Sequence[Message]) -> list[Message]:
-    """Makes each system message's content one string, which leaves the normal form."""
-    return [
-        {**m, "content": "".join(part.get("text", "") for part in m["content"])}
-        if m["role"] == "system"
-        else m
-        for m in messages
-    ]
+def joined(message: Message, as_string: bool) -> Message:
+    """Makes one text of a message without images. As a string, it leaves the normal form."""
+    if IMAGE in message["content"]:
+        raise InputError(f"the chat template takes no image in a message of the role {message['role']!r}")
+    words = "".join(part["text"] for part in message["content"])
+    return {**message, "content": words if as_string else [text(words)]}
 
 
 def without_empty_keys(messages: Sequence[Message]) -> list[Message]:

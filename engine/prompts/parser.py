@@ -34,7 +34,12 @@ class Parser:
 
     @classmethod
     def learn(
-        cls, template: Template, placeholder: str, with_images: bool, expand: Callable[[], str]
+        cls,
+        template: Template,
+        placeholder: str,
+        with_images: bool,
+        expand: Callable[[], str],
+        is_known: bool,
     ) -> "Parser":
         """Finds the delimiters by rendering conversations of known texts.
 
@@ -60,7 +65,9 @@ class Parser:
         opening = around(user, assistant, last)[0]
         around_system = (with_system[0], with_system[1]) if len(with_system) == 5 else None
         folds_system = bool(around_system and around_system[0] == opening and around_system[1].isspace())
-        expanded = expand() if folds_system and with_images else ""
+        expanded = expand() if with_images and (folds_system or not is_known) else ""
+        # Idefics2's processor puts a space between an image and a word.
+        inserted = "" if is_known else expanded[len(expanded.rstrip()) :]
         return cls(
             opening=opening,
             system=around_system,
@@ -68,7 +75,7 @@ class Parser:
             to_assistant=to_assistant if to_assistant.rstrip() == either.rstrip() else either,
             to_user=to_user,
             before_image=expanded.removesuffix(expanded.lstrip()),
-            after_image=after_image[len(after_image.rstrip()) :],
+            after_image=after_image[len(after_image.rstrip()) :] or inserted,
             placeholder=placeholder,
             turn_controls=frozenset(c for c in controls if any(c in piece for piece in text_only)),
             role_controls=tuple(c for c in controls if c in "".join((to_user, *(around_system or ())))),

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Self
 
 import torch
@@ -82,6 +83,20 @@ class Prompt:
     @cached_property
     def image_positions(self) -> list[int]:
         return [at for at, token in enumerate(self.ids) if token == self.image_token] if self.images else []
+
+    @cached_property
+    def blocks(self) -> list[range]:
+        """The runs of tokens of type 1, which for Gemma are each one image."""
+        types, blocks, start = self.token_inputs.get("token_type_ids"), [], 0
+        for kind, run in groupby(() if types is None else types[0].tolist()):
+            end = start + len(list(run))
+            blocks += [range(start, end)] if kind == 1 else []
+            start = end
+        return blocks
+
+    def end_of_block(self, length: int) -> int:
+        """Returns the least length from this one on that cuts no block in two."""
+        return next((block.stop for block in self.blocks if block.start < length < block.stop), length)
 
     def common_prefix(self, other: Self) -> int:
         """Returns how many leading tokens are known, without making pixels, to have equal KV in both."""

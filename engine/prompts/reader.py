@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from huggingface_hub.errors import StrictDataclassError
@@ -24,6 +24,7 @@ from .options import check_scale, processor_options, truncation_length
 from .parser import Parser
 from .prompt import Prompt
 from .template import Template
+from .text_processor import TextProcessor, tokenizer_of
 from .tokenizer import LOCK, LockedTokenizer
 
 # No tokenizer averages this many characters a token, so longer text is refused untokenised.
@@ -57,12 +58,17 @@ class Reader:
     codec: Codec
     """It knows the control tokens as of the last `load` or `recover`, which begin every request."""
 
-    def __init__(self, processor: Any, image_token: int | None, context: int, cache_bytes: int) -> None:
-        self.processor = processor
-        self._image_token, self._context = image_token, context
+    def __init__(
+        self, processor: Any, image_token: int | None, context: int, cache_bytes: int, is_known: bool = True
+    ) -> None:
+        """`is_known` says that the processor expands an image alike whatever text is around it."""
+        self.is_known = is_known
+        self.given_processor, self.image_token, self._context = processor, image_token, context
+        self.processor: Any = TextProcessor(processor) if tokenizer_of(processor) is processor else processor
         self._parsers: dict[tuple[Codec, bool, bool | None], Parser] = {}
         self._processed: LRU[Expansion] = LRU(cache_bytes)
         self._settings: object = None
+        self._end_of_turn: list[int] | None = None
         self._refresh()
 
     def clear(self) -> None:
@@ -81,6 +87,10 @@ class Reader:
         """Reads a request, after which the caller may change anything that it gave."""
         self._refresh()
         normal, sources = normalize(messages, self.codec.escape)
+        if sources and getattr(self.processor, "image_processor", None) is None:
+            raise InputError(
+                "this model takes text alone; leave out the images, or load its processor if it has one"
+            )
         options = processor_options(self.processor, processor_kwargs, image_options(messages))
         check_scale(self.processor, options, sources)
         images: list[Image.Image] = []
@@ -106,11 +116,7 @@ class Reader:
 
         `known` is the expansion of another conversation about these images, which saves processing them.
         """
-        if len(rendered) > _CHARACTERS_PER_TOKEN * self._context:
-            raise InputError(
-                f"the prompt has {len(rendered):,} characters, far more than the model's context of "
-                f"{self._context:,} tokens holds; shorten it"
-            )
+        self.check_length(rendered)
         limit = truncation_length(self.processor, options)
         whole, expansion = self._expand(
             rendered, images, options if limit == math.inf else options | _UNTRUNCATED, known
@@ -124,6 +130,27 @@ class Reader:
             )
         return self._process(rendered, images, options).sharing([whole]), expansion
 
+    def end_of_turn(self) -> list[int]:
+        """Returns the control token with which the chat template ends an answer, if it has one."""
+        self._refresh()
+        if self._end_of_turn is None:
+            self._end_of_turn = Template(self.processor, self.codec).end_of_turn()
+        return self._end_of_turn
+
+    def check_length(self, text: str) -> None:
+        if len(text) > _CHARACTERS_PER_TOKEN * self._context:
+            raise InputError(
+                f"the prompt has {len(text):,} characters, far more than the model's context of "
+                f"{self._context:,} tokens holds; shorten it"
+            )
+
+    def pixels(self, images: Sequence[Image.Image], options: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs the image processor alone."""
+        try:
+            return dict(self.processor.image_processor(images, **options, return_tensors="pt"))
+        except (ValueError, TypeError, StrictDataclassError) as error:
+            raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error
+
     def recover(self, prompt: Prompt) -> list[Recovered]:
         """Returns the conversation behind some tokens, or several if the template writes them alike."""
         self._refresh()
@@ -134,6 +161,15 @@ class Reader:
                 return self._recover(prompt, switch)
         self._parsers.clear()  # A template may print today's date.
         return self._recover(prompt, None)
+
+    def check_rewrite(self, given: str, varied: str) -> None:
+        """Refuses to carry an expansion over to other text, unless that works for stand-in images."""
+        if self.is_known or self._placeholder not in varied:
+            return
+        images = [_stand_in()] * given.count(self._placeholder)
+        rewritten = self._align(self._process(given, images, {}), given).rewrite(varied)
+        if rewritten.ids != self._process(varied, images, {}).ids:
+            raise InputError("what the processor writes for an image depends on the text around it")
 
     def _refresh(self) -> None:
         """Drops all that was derived from the processor if it has been changed in place."""
@@ -149,12 +185,14 @@ class Reader:
                 getattr(tokenizer, "split_special_tokens", False),
                 type(images),
                 repr(getattr(images, "__dict__", None)),
+                getattr(processor, "chat_template", None),
                 repr([v for v in vars(processor).values() if isinstance(v, int | float | str | list | dict)]),
             )
             if settings != self._settings:
                 self.clear()
                 self._placeholder = str(getattr(processor, "image_token", None) or "<image>")
                 self.codec = Codec(tokenizer, self._placeholder, str(getattr(processor, "chat_template", "")))
+                self._end_of_turn = None
                 self._settings = settings
 
     def _expand(
@@ -162,6 +200,8 @@ class Reader:
     ) -> tuple[Prompt, Expansion | None]:
         # With several images, where one expansion ends is known only for the text that they stood in.
         key = self._key(rendered, images[0], options) if len(images) == 1 and not known else None
+        if not self.is_known:
+            key = known = None
         with LOCK:
             known = known or self._processed.get(key)
         if known:
@@ -203,7 +243,7 @@ class Reader:
             )
         except (ValueError, TypeError, StrictDataclassError) as error:
             raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error
-        return split(inputs, self._image_token)[0]
+        return split(inputs, self.image_token)[0]
 
     def _align(self, prompt: Prompt, rendered: str) -> Expansion:
         bos = self.processor.tokenizer.bos_token_id
@@ -216,10 +256,16 @@ class Reader:
         codec, with_images = self.codec, prompt.images is not None
         template, key = Template(self.processor, codec, options), (codec, with_images, thinking)
         parser = self._parsers[key] = self._parsers.get(key) or Parser.learn(
-            template, self._placeholder, with_images, self._expanded_placeholder
+            template, self._placeholder, with_images, self._expanded_placeholder, self.is_known
         )
         controls = {codec.controls[token] for token in set(prompt.ids) & codec.controls.keys()}
-        parsed = parser.parse(codec.spell(prompt.ids), controls, self.processor.tokenizer.bos_token or "")
+        spelled, tokenizer = codec.spell(prompt.ids), self.processor.tokenizer
+        parsed = parser.parse(spelled, controls, tokenizer.bos_token or "")
+        # A prompt written by hand may end each answer with the end token, where the template has a space.
+        if (tight := f"{tokenizer.eos_token}{parser.to_user.strip()}") in spelled:
+            template = replace(
+                template, respelling=(f"{tokenizer.eos_token}{parser.to_user.rstrip()}", tight)
+            )
         rendered = [template.render(messages) for messages in parsed]
         # A conversation that renders shorter than another has lost white space that the prompt holds.
         longest = max(map(len, rendered))
@@ -230,5 +276,12 @@ class Reader:
         ]
 
     def _expanded_placeholder(self) -> str:
-        image = Image.new("RGB", (64, 64))
-        return self.codec.spell(self._process(self._placeholder, [image], {"add_special_tokens": False}).ids)
+        """Returns what the processor writes for an image that a word follows."""
+        options = {"add_special_tokens": False}
+        return self.codec.spell(
+            self._process(f"{self._placeholder}a", [_stand_in()], options).ids
+        ).rpartition("a")[0]
+
+
+def _stand_in() -> Image.Image:
+    return Image.new("RGB", (64, 64), "grey")

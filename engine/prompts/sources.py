@@ -68,6 +68,7 @@ class Chat(Source):
         messages: object,
         processor_kwargs: Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        closes_thought: bool = False,
     ) -> None:
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise InputError(
@@ -75,7 +76,9 @@ class Chat(Source):
             )
         self._reader = reader
         self._request = request = reader.load(messages, processor_kwargs or {})
-        self._template = Template(reader.processor, reader.codec, _copied(chat_template_kwargs or {}))
+        self._template = Template(
+            reader.processor, reader.codec, _copied(chat_template_kwargs or {}), closes_thought
+        )
         self._template.check(request.messages)
         rendered = self._template.render(request.messages)
         self.given, self._expansion = reader.read(rendered, request.images, request.options)
@@ -90,7 +93,8 @@ class Chat(Source):
         if variant.image:
             images = [load_image(variant.image(image.copy())) for image in images]
         known = None if variant.image else self._expansion
-        return self._reader.read(rendered, images, request.options, known)[0]
+        prompt = self._reader.read(rendered, images, request.options, known)[0]
+        return prompt if variant.image or prompt.images is self.given.images else prompt.sharing([self.given])
 
 
 @dataclass
@@ -152,11 +156,7 @@ class Tokens(Source):
         try:
             prompt = self.given
             if variant.query is not None or variant.system is not None or variant.without_image:
-                prompt, *others = (
-                    expansion.rewrite(template.render(template.vary(messages, variant)))
-                    for template, messages, expansion in self._conversations
-                )
-                _check_agreement([prompt.ids, *(other.ids for other in others)])
+                prompt = self._reworded(variant)
             if variant.image and prompt.images:
                 paint = self._painter(variant.image, prompt.images.inputs)
                 prompt = replace(prompt, images=Images(prompt.images, paint))
@@ -167,14 +167,30 @@ class Tokens(Source):
             ) from None
         return prompt
 
+    def _reworded(self, variant: Variant) -> Prompt:
+        prompts = []
+        for template, messages, expansion in self._conversations:
+            varied = template.render(template.vary(messages, variant))
+            if not self.reader().is_known:
+                self.reader().check_rewrite(template.render(messages), varied)
+            prompts.append(expansion.rewrite(varied))
+        prompt, *others = prompts
+        _check_agreement([prompt.ids, *(other.ids for other in others)])
+        return prompt
+
     @cached_property
     def _conversations(self) -> list[Recovered]:
-        return self.reader().recover(self.given)
+        found = self.reader().recover(self.given)
+        if self.given.image_positions and not all(one.expansion.replacements for one in found):
+            raise InputError("its image tokens are not the chat template's placeholder")
+        return found
 
     def _painter(self, transform: object, inputs: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:
         """Returns the pixel transform that equals a solid image. Padded tiles hide where the image is."""
         images = self.reader().processor.image_processor
-        if not isinstance(transform, Solid) or {"image_sizes", "aspect_ratio_ids"} & set(inputs):
+        mask, pads = inputs.get("pixel_attention_mask"), {"image_sizes", "aspect_ratio_ids"} & set(inputs)
+        is_padded = pads or (mask is not None and not mask.all())
+        if not isinstance(transform, Solid) or is_padded or not self.reader().is_known:
             raise InputError("it needs the original image")
         level = transform.level * images.rescale_factor
         channels: Tensor = (level - torch.tensor(images.image_mean)) / torch.tensor(images.image_std)

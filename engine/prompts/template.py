@@ -4,12 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import _get_template_variables
 
 from ..errors import InputError
 from ..methods.plan import Variant
+from ..thoughts import with_thought_closed
 from . import messages as edit
 from .codec import Codec
 from .messages import Message
@@ -17,6 +19,8 @@ from .messages import Message
 _PROBE = "contrafuseprobe"
 _RENDERING_OPTIONS = ("chat_template", "add_generation_prompt", "continue_final_message")
 _USUAL_ROLES = ("system", "user", "assistant")
+# For each processor's codec, a template's source and a role: what `Template._needs_joining` has found.
+_quirks: WeakKeyDictionary[Codec, dict[tuple[str, str], bool | None]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class Template:
     codec: Codec
     options: Mapping[str, Any] = field(default_factory=dict)
     """These are passed to `apply_chat_template`."""
+    closes_thought: bool = False
+    """Whether a thought that the template opens is closed at once, so that the answer comes next."""
+    respelling: tuple[str, str] = ("", "")
+    """The first of these is replaced by the second in all that is rendered."""
 
     def check(self, messages: Sequence[Message]) -> None:
         """Refuses an option, a role or a key of a message that the template would ignore."""
@@ -50,17 +58,22 @@ class Template:
 
     def render(self, messages: Sequence[Message], **overrides: Any) -> str:
         """Returns the prompt's text, with one placeholder for each image and a last assistant turn open."""
-        options = {**self._arguments(messages), **overrides, "tokenize": False}
+        quirks = (self._needs_joining(message["role"]) for message in messages)
+        taken = [
+            m if as_string is None else edit.joined(m, as_string)
+            for m, as_string in zip(messages, quirks, strict=True)
+        ]
+        rendered = self._apply(taken, **{**self._arguments(messages), **overrides}).replace(*self.respelling)
+        return with_thought_closed(rendered) if self.closes_thought else rendered
+
+    def end_of_turn(self) -> list[int]:
+        """Returns the control token that follows an answer, if one does."""
+        user, answer = edit.turn("user", edit.text("a")), edit.turn("assistant", edit.text(_PROBE))
         try:
-            rendered = str(self.processor.apply_chat_template(list(messages), **options))
-            if any(m["role"] == "system" and str(m["content"]) in rendered for m in messages):
-                # Llama 3.2's template takes a system message as a string, and prints a list of parts.
-                rendered = str(
-                    self.processor.apply_chat_template(edit.with_plain_system(messages), **options)
-                )
-        except (TemplateError, ValueError, TypeError) as error:
-            raise InputError(f"the chat template refuses these messages: {error}") from None
-        return rendered
+            after = self.render([user, answer, user]).partition(_PROBE)[2].lstrip()
+        except (InputError, AttributeError):
+            return []
+        return [token for token, spelling in self.codec.controls.items() if after.startswith(spelling)][:1]
 
     def query(self, messages: Sequence[Message]) -> str:
         """Returns the query's parts, joined as the template joins them."""
@@ -83,6 +96,37 @@ class Template:
             place = edit.with_system if self._keeps_system(messages) else edit.with_opening
             messages = place(messages, self.codec.escape(variant.system))
         return messages
+
+    def _apply(self, messages: Sequence[Message], **options: Any) -> str:
+        try:
+            return str(self.processor.apply_chat_template(list(messages), **{**options, "tokenize": False}))
+        except (TemplateError, ValueError, TypeError) as error:
+            raise InputError(f"the chat template refuses these messages: {error}") from None
+
+    def _needs_joining(self, role: str) -> bool | None:
+        """Returns None if the template reads all of the role's parts, or else whether it wants a string.
+
+        Some read only the first part. Others expect a string, and print a list as Python would.
+        """
+        known, key = _quirks.setdefault(self.codec, {}), (self._source(), role)
+        if key not in known and role in ("system", "assistant"):
+            parts = [edit.text(f"{_PROBE}a"), edit.text(f"{_PROBE}b")]
+            listed, as_string = (self._probe({"role": role, "content": own}) for own in (parts, f"{_PROBE}a"))
+            if f"{_PROBE}a" in as_string and (f"{_PROBE}a" not in listed or f"'{_PROBE}a'" in listed):
+                known[key] = True
+            else:
+                known[key] = False if f"{_PROBE}a" in listed and f"{_PROBE}b" not in listed else None
+        return known.get(key)
+
+    def _probe(self, message: Message) -> str:
+        user = edit.turn("user", edit.text("a"))
+        chosen = {name: value for name, value in self.options.items() if name == "chat_template"}
+        try:
+            return self._apply(
+                [message, user] if message["role"] == "system" else [user, message, user], **chosen
+            )
+        except InputError:
+            return ""
 
     def _arguments(self, messages: Sequence[Message]) -> dict[str, Any]:
         prefilled = messages[-1]["role"] == "assistant"

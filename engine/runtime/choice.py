@@ -133,7 +133,7 @@ class CandidateScoring(Job):
         if coverage < LOW_COVERAGE:
             warnings.warn(
                 f"the model gives the candidates under {LOW_COVERAGE:.0%} of its probability, so their "
-                "scores mean little; ask for one of them in the prompt, and turn off any <think> block",
+                "scores mean little; ask for one of them in the prompt",
                 stacklevel=2,
             )
         return Choice(

@@ -3,12 +3,19 @@
 import os
 import threading
 import weakref
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
+from .. import qformer
 from ..errors import InputError
+from ..prompts.qformer_sources import QFormerChat, QFormerTokens
 from ..prompts.reader import Reader
+from ..prompts.sources import Chat, Source, Tokens
+from ..prompts.text_processor import tokenizer_of
+from ..workers.families import KNOWN_FAMILIES
 from ..workers.fingerprint import ModelWatcher
 from ..workers.model_view import input_device
 from ..workers.select import WorkerSettings, default_cache_bytes, select_worker
@@ -60,13 +67,27 @@ class EngineCore:
             self._reader.clear()
 
     def reader(self, processor: Any) -> Reader:
-        if not hasattr(processor, "tokenizer"):
+        if tokenizer_of(processor) is None:
             raise InputError("this needs the model's processor, as in Engine(model, processor)")
-        if not (reader := self._reader) or reader.processor is not processor:
+        if not (reader := self._reader) or reader.given_processor is not processor:
+            is_known = self.model.config.model_type in KNOWN_FAMILIES
             reader = self._reader = Reader(
-                processor, self.limits.image_token, self.limits.context, self._pixel_bytes
+                processor, self.limits.image_token, self.limits.context, self._pixel_bytes, is_known
             )
         return reader
+
+    def conversation(
+        self, processor: Any, messages: object, keywords: Mapping[str, Any], closes_thought: bool = False
+    ) -> Source:
+        """`keywords` are `processor_kwargs` and `chat_template_kwargs`."""
+        if self.model.config.model_type in qformer.FAMILIES:
+            return QFormerChat(self.reader(processor), messages, **keywords)
+        return Chat(self.reader(processor), messages, closes_thought=closes_thought, **keywords)
+
+    def rows(self, processor: Any, inputs: Mapping[str, Any], built: Mapping[str, Any]) -> list[Tokens]:
+        """Returns a source for each row of a processor's output. `built` holds the caller's own branches."""
+        kind = QFormerTokens if self.model.config.model_type in qformer.FAMILIES else Tokens
+        return kind.rows(inputs, built, self.limits.image_token, partial(self.reader, processor))
 
     def _step_down(self, error: Exception) -> bool:
         """A new size can still fail to compile or capture. Only a fused pass is all our own code."""

@@ -57,7 +57,8 @@ class GatedGeneration(Job):
     def _judge(self) -> None:
         self._finished |= {name: stream for name, stream in self._streams.items() if stream.finished}
         replies = {name: stream.result()[0] for name, stream in self._finished.items()}
-        outcome = self._gate.judge(self._task, {name: reply.text for name, reply in replies.items()})
+        cut_off = [name for name, reply in replies.items() if reply.thought and not reply.text]
+        outcome = self._gate.judge(self._task, {name: reply.text for name, reply in replies.items()}, cut_off)
         if not isinstance(outcome, Verdict):
             self._streams = {name: stream for name, stream in self._streams.items() if name in outcome}
             self.keep([branch for stream in self._streams.values() for branch in stream.branches])

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from .. import internals
 from ..errors import InputError
 from ..methods.parameters import Count, check
 from ..prompts.batch import TOKEN_INPUTS
+from ..qformer import language_model_of
 from ..workers.model_view import input_device
 from .grammar import schema_of
 from .limits import vocabulary_size
@@ -45,17 +46,22 @@ _OTHER_SEARCHES = (
 _NEUTRAL = {**internals.default_parameters(), "guidance_scale": 1}
 # These fields say which tokens a model may use, and not how to choose among them.
 _ABOUT_TOKENS = re.compile("token_id|suppress_tokens|bad_words|stop_strings")
+_GREEDY_TEMPERATURE = 1e-5
 _SPREAD = 0x9E3779B97F4A7C15  # so that the copies of neighbouring seeds do not meet
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
-_IMAGE_INPUT = re.compile("pixel|image|vision|aspect_ratio|spatial|video")
+_IMAGE_INPUT = re.compile("pixel|image|vision|aspect_ratio|spatial|video|qformer")
 _OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits")
 
 
 class GenerationOptions:
     """The options of one call, or of one task that has its own."""
 
-    def __init__(self, model: Any, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
-        arguments = dict(arguments)
+    def __init__(
+        self, model: Any, tokenizer: Any, arguments: Mapping[str, Any], end_of_turn: Sequence[int] = ()
+    ) -> None:
+        """`end_of_turn` also ends an answer, unless the caller names the tokens that do."""
+        arguments, self._image_inputs = dict(arguments), image_inputs(model)
+        model = language_model_of(model)
         self.model, self.device = model, input_device(model)
         self.tokenizer = arguments.pop("tokenizer", None) or tokenizer
         self.on_step: Callable[[Step], object] | None = arguments.pop("on_step", None)
@@ -105,6 +111,11 @@ class GenerationOptions:
         if self.config.guidance_scale is None and any(given is not None for given in negative):
             raise InputError("negative_prompt_ids takes effect only with guidance_scale")
         self.config.guidance_scale = None  # it becomes a branch, and not one of transformers' processors
+        if self.config.do_sample and _is_greedy(self.config):
+            self.config.do_sample = False
+        if self._passed.get("eos_token_id") is None and (eos := self.config.eos_token_id) is not None:
+            eos = torch.as_tensor(eos).flatten().tolist()
+            self.config.eos_token_id = eos + [token for token in end_of_turn if token not in eos]
         self.pad = internals.prepare_special_tokens(model, self.config, self.device) or 0
         if isinstance(ids := self.inputs.get("input_ids"), Tensor) and "attention_mask" not in self.inputs:
             self.inputs["attention_mask"] = internals.attention_mask(model, ids.to(self.device), self.config)
@@ -143,7 +154,7 @@ class GenerationOptions:
                     f"{name}={value!r} is not supported: use greedy search, sampling or beam search"
                 )
         for name in self.inputs.keys() - {"input_ids", "attention_mask", "labels", *TOKEN_INPUTS}:
-            if name not in image_inputs(self.model) and "video" not in name:
+            if name not in self._image_inputs and "video" not in name:
                 raise InputError(
                     f"{name} is not an option that contrafuse supports; check its spelling, or drop it"
                 )
@@ -151,6 +162,12 @@ class GenerationOptions:
 
 def image_inputs(model: Any) -> list[str]:
     return list(filter(_IMAGE_INPUT.search, inspect.signature(type(model).forward).parameters))
+
+
+def _is_greedy(config: Any) -> bool:
+    """Some checkpoints ask for greedy decoding by sampling from one token, or at almost no temperature."""
+    is_cold = isinstance(config.temperature, float) and 0 < config.temperature <= _GREEDY_TEMPERATURE
+    return is_cold or config.top_k == 1 or config.top_p == 0
 
 
 def _undoing(checkpoint: Any, base: Any) -> dict[str, Any]:

@@ -97,11 +97,11 @@ class Request:
         self._chances, twin._chances = tee(self._chances)
         return twin
 
-    def due(self, packs: bool) -> list[Branch]:
+    def due(self, shares_steps: bool) -> list[Branch]:
         """Contrast branches join the main one if every step needs them, or once they cost little."""
         plan = self.plan
         if self.awaits_probes:
-            self._riding = packs and plan.trigger is None
+            self._riding = shares_steps and plan.trigger is None
             return list(self.weights)
         always_needed = plan.trigger is None and not plan.beta and plan.plausible_k != 1
         return [self.main, *(self.weights if always_needed or self._riding or plan.ride_along else ())]
@@ -157,9 +157,11 @@ class Request:
         assert decision
         triggered, weight = (decision.triggered, decision.weight) if self.rule_applies else (False, 0.0)
         signal = decision.signal if self.trigger else None
-        likelihoods = (None, None, None) if logprobs is None else self._logprobs(decision.token, logprobs)
+        own, top, others = (
+            (None, None, None) if logprobs is None else self._logprobs(decision.token, logprobs)
+        )
         tokens, (text, thought) = (decision.token, decision.plain_token), spelling
-        self.steps.append(Step(*tokens, triggered, weight, signal, text, *likelihoods, thought))
+        self.steps.append(Step(*tokens, triggered, weight, signal, text, own, top, others, thought))
         if self.grammar:
             self.grammar.advance(decision.token)
         for branch in self.branches:

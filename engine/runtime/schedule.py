@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from ..workers.forward_batch import ForwardBatch, NewBranch, Span
-from ..workers.worker import Usage
+from ..workers.worker import Capabilities, Usage
 from .job import Branch, Job
 from .kv_cache import ForkedCache, PagedCache
 
@@ -27,7 +27,7 @@ class Schedule:
     """The usage of each request that the pass encodes or prefills for, by id."""
 
     def batch(
-        self, cache: PagedCache | ForkedCache, new: dict[Branch, NewBranch], packs: bool
+        self, cache: PagedCache | ForkedCache, new: dict[Branch, NewBranch], worker: Capabilities
     ) -> ForwardBatch:
         """Tells each branch its rows, and takes those that the worker has yet to hear of out of `new`."""
         batch = ForwardBatch(slots=cache.slots, prefill=any(self.jobs.values()))
@@ -39,9 +39,10 @@ class Schedule:
             if spans[-1].rows:
                 branch.row, row = row, row + branch.rows + len(branch.draft)
                 branch.prefilling = False
-            if not packs or id(branch.usage) not in counted:
+            shares = worker.packs_branches or (worker.batches_steps and spans[0].is_step and len(spans) == 1)
+            if not shares or id(branch.usage) not in counted:
                 branch.usage.forward_passes += len(spans)
-                counted.add(id(branch.usage))
+            counted |= {id(branch.usage)} if shares else set()
         batch.layers = tuple(sorted({layer for span in batch.spans for layer in span.layers}))
         return batch
 
@@ -70,6 +71,7 @@ def _spans(branch: Branch, start: int, cuts: Mapping[int, bool]) -> list[Span]:
                 cuts.get(end, False),
                 branch.edit,
                 len(branch.prompt.ids) - 1,
+                branch.prompt.blocks,
             )
         )
     return spans

@@ -61,7 +61,7 @@ class Scheduler:
         self._admit()
         schedule, output = self._schedule(), None
         try:
-            batch = schedule.batch(self.cache, self._new, self.worker.capabilities.packs_branches)
+            batch = schedule.batch(self.cache, self._new, self.worker.capabilities)
             if batch.spans:
                 stage = self.sampler.prepare(schedule.ready, batch)
                 fused = None if self.sampler.constrains else stage
@@ -236,6 +236,8 @@ class Scheduler:
         least = 0 if branch.cached else self.cache.shortest_first_span(branch)
         if branch.cached < goal and least <= goal and schedule.tokens > 0:
             end = max(least, min(goal, branch.cached + schedule.tokens))
+            if self.worker.capabilities.whole_images:
+                end = min(goal, branch.prompt.end_of_block(end))
             schedule.tokens -= end - branch.cached
             self._feed(job, branch, end, schedule)
         return branch.cached >= goal or least > goal

@@ -14,7 +14,7 @@ from ..methods.gated import GatedTPCD
 from ..methods.parameters import Seed, check
 from ..methods.plan import Method
 from ..methods.registry import AnyMethod, MethodLike, resolve
-from ..prompts.sources import Chat, Source
+from ..prompts.sources import Source
 from ..workers.worker import Usage
 from .beam_search import BeamSearch
 from .candidates import Candidates, token_forms
@@ -64,14 +64,14 @@ class TaskReader:
             raise InputError("a task's options must be a dict of the options of chat, without a streamer")
         method, given = resolve(task.method), {**self._given, **own}
         fields = copy.deepcopy(dict(task.fields or {}))
-        keywords = [given.get(name) for name in PROMPT_OPTIONS]
+        keywords = {name: given.get(name) for name in PROMPT_OPTIONS}
         if task.candidates is not None:
             refuse_generation_options(own)
-            source = Chat(reader, task.messages, *keywords)
+            source = self._core.conversation(self._processor, task.messages, keywords, closes_thought=True)
             forms = token_forms(task.candidates, lambda text: reader.codec.encode(reader.codec.escape(text)))
             return CandidateScoring(source, method, forms, task.aggregate, task.seed, fields, limits, began)
         options = self._parse(given) if own else self._options
-        source = Chat(reader, task.messages, *keywords)
+        source = self._core.conversation(self._processor, task.messages, keywords)
         ids = torch.tensor([source.given.ids], device=options.device)
         question = Question(source, method, options.seed(task.seed, self._single), Usage(), fields)
         copy_processors = not (self._single or "logits_processor" in own)
@@ -80,9 +80,11 @@ class TaskReader:
         return job
 
     def _parse(self, given: Mapping[str, Any]) -> GenerationOptions:
-        tokenizer = self._core.reader(self._processor).processor.tokenizer
+        reader = self._core.reader(self._processor)
         arguments = {name: value for name, value in given.items() if name not in PROMPT_OPTIONS}
-        options = GenerationOptions(self._core.model, tokenizer, arguments)
+        options = GenerationOptions(
+            self._core.model, reader.processor.tokenizer, arguments, reader.end_of_turn()
+        )
         options.require_messages()
         return options
 

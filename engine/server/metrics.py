@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -17,12 +16,9 @@ class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        ours: dict[str, Any] = {"namespace": "contrafuse", "registry": self.registry}
-        counter, gauge, histogram = (
-            partial(Counter, **ours),
-            partial(Gauge, **ours),
-            partial(Histogram, **ours),
-        )
+        counter = partial(Counter, namespace="contrafuse", registry=self.registry)
+        gauge = partial(Gauge, namespace="contrafuse", registry=self.registry)
+        histogram = partial(Histogram, namespace="contrafuse", registry=self.registry)
         self.requests = counter("requests", "Chat completions that have ended, by status.", ["status"])
         self.waiting = gauge("requests_waiting", "Requests that are being read, or wait for the engine.")
         self.running = gauge("requests_running", "Requests that the engine has.")

@@ -69,7 +69,7 @@ class Question:
         options = {
             "use_model_defaults": False,
             "max_new_tokens": request.max_completion_tokens or given["max_tokens"],
-            "do_sample": given["temperature"] > 0 and given["top_p"] > 0,
+            "do_sample": given["temperature"] > 0,
             "repetition_penalty": given["repetition_penalty"],
             "logprobs": request.top_logprobs if request.logprobs else None,
             **defaults.prompting,

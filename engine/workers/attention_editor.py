@@ -149,7 +149,7 @@ class AttentionEditor:
         )
 
     def _refusal(self, cause: str, way_out: str = "use a method without an edit") -> InputError:
-        family = self._view.model.config.model_type
+        family = self._view.family
         return InputError(
             f"an attention edit cannot apply to this {family} model, because {cause}; {way_out}"
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.contract import Attention, Backend, Edits, Launch, Packing, Span
-from ..ops.torch_decoder import attend_biased
+from ..ops.torch_decoder import attend_biased, visible
 from ..ops.torch_edit import edit_bias
 from ..rules import AttentionEdit
 
@@ -29,22 +29,23 @@ class EditedLaunches:
         self,
         backend: Backend,
         qkv: Tensor,
-        packing: Packing,
-        attentions: Sequence[Attention],
+        sites: Sequence[tuple[Packing, Attention]],
         images: Tensor,
         out: Tensor,
     ) -> None:
-        self._backend, self._qkv, self._packing = backend, qkv, packing
-        self._attentions, self._images, self._out = attentions, images, out
+        """`sites` has each layer's arguments. All the packings share one `edited`."""
+        self._backend, self._qkv, self._edited = backend, qkv, sites[0][0].edited
+        self._sites, self._images, self._out = sites, images, out
         # An even number of tokens keeps every layer's gains 16-byte aligned.
-        self._gains = qkv.new_zeros(len(attentions), len(qkv) + len(qkv) % 2, 2, dtype=torch.float32)
+        self._gains = qkv.new_zeros(len(sites), len(qkv) + len(qkv) % 2, 2, dtype=torch.float32)
         self._loaded: object = None
         self._bound: dict[int, Launch] = {}
 
     def load(self, spans: Sequence[EditedSpan]) -> dict[int, Launch]:
         """Returns the attention's launch for each edited layer, in rising order."""
         built_in = [one for one in spans if one.edit.bias is None]
-        self._packing.edited = {one.token: one.span for one in built_in}
+        self._edited.clear()
+        self._edited.update({one.token: one.span for one in built_in})
         self._load_gains(built_in)
         layers = sorted(set().union(*(one.edit.layers for one in spans)))
         launches = {layer: self._bound.get(layer) or self._bind(layer) for layer in layers}
@@ -65,9 +66,7 @@ class EditedLaunches:
 
     def _bind(self, layer: int) -> Launch:
         edits = Edits(self._images, self._gains[layer, : len(self._qkv)])
-        launch = self._backend.attend_edited(
-            self._qkv, self._packing, self._attentions[layer], edits, self._out
-        )
+        launch = self._backend.attend_edited(self._qkv, *self._sites[layer], edits, self._out)
         return self._bound.setdefault(layer, launch)
 
     def _attend_custom(self, layer: int, spans: Sequence[EditedSpan]) -> None:
@@ -75,6 +74,8 @@ class EditedLaunches:
         self._bound[layer]()
         for token, span, edit, step in spans:
             if layer in edit.layers:
-                images = self._images[span.row, : span.cached + span.fresh].bool().expand(span.fresh, -1)
+                length = span.cached + span.fresh
+                seen = visible(*self._sites[layer], slice(token, token + span.fresh), range(length))
+                images = seen & self._images[span.row, :length].bool()
                 bias = partial(edit_bias, images=images, edit=edit, layer=layer, first_step=step)
-                attend_biased(self._qkv, token, span, self._packing, self._attentions[layer], bias, self._out)
+                attend_biased(self._qkv, token, span, *self._sites[layer], bias, self._out)

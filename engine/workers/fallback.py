@@ -1,7 +1,8 @@
-"""The transformers worker: any decoder-only image-text model, through its own forward and cache."""
+"""The transformers worker: any decoder-only model, through its own forward and cache."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,32 +11,21 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..prompts.batch import TOKEN_INPUTS
 from ..prompts.prompt import Prompt
+from . import cache_batch
+from .alterations import foreign_hooks, global_hooks
 from .attention_editor import AttentionEditor
-from .families import FAMILIES
+from .families import FIXED_ROPE, KNOWN_FAMILIES, rope_types
 from .feature_cache import FeatureCache
 from .forward_batch import Features, ForwardBatch, NewBranch, Output, Span
 from .layer_taps import LayerTaps
 from .model_view import ModelView, shallow
 from .worker import Budget, Capabilities, Encoding, Stage, Usage, max_rows
 
-# Each branch is a forward pass of its own, so more at once would only cost memory.
+# Each branch holds a whole cache of its own, which no budget bounds.
 _MAX_BRANCHES = 8
-
-# These are known to attend causally over text. Any other model is fed as `generate` feeds it, the prompt and
-# then a token at a time: PaliGemma, for one, attends both ways over all of its first pass.
-_CAUSAL = {
-    *FAMILIES,
-    "mllama",
-    "gemma3",
-    "glm4v",
-    "glm4v_moe",
-    "glm46v",
-    "qwen3_vl_moe",
-    "qwen3_5",
-    "qwen3_5_moe",
-}
 
 
 @dataclass(eq=False)
@@ -55,11 +45,13 @@ class TransformersWorker:
     def __init__(self, view: ModelView, images: FeatureCache, vocabulary: int) -> None:
         self._view, self._model, self._images = view, view.model, images
         self._cache_argument = "cache" if "cache" in view.arguments else "past_key_values"
+        batches_steps = _batches_exactly(view)  # The taps add hooks of our own.
         self._taps = LayerTaps(view)
         self._editor = AttentionEditor(view)
         self._branches: dict[int, _BranchState] = {}
         self._unencoded: WeakKeyDictionary[Features, tuple[bytes, Usage]] = WeakKeyDictionary()
         self._running: Features | None = None
+        self._across = getattr(view.model.config.get_text_config(), "cross_attention_layers", ())
         if hasattr(view.inner, "get_image_features"):
             view.inner.get_image_features = partial(self._encode_once, view.inner.get_image_features)
         else:
@@ -71,7 +63,8 @@ class TransformersWorker:
             busy,
             max_rows(vocabulary),
             max_branches=_MAX_BRANCHES,
-            causal=view.model.config.model_type in _CAUSAL,
+            causal=view.family in KNOWN_FAMILIES,
+            batches_steps=batches_steps,
         )
 
     def positions(self, prompt: Prompt) -> list[list[int]]:
@@ -95,11 +88,16 @@ class TransformersWorker:
 
     def run(self, batch: ForwardBatch, stage: Stage | None) -> Output | None:
         self._branches.update({branch.id: _BranchState(branch) for branch in batch.new})
+        fed: dict[int, tuple[Tensor, Tensor | None]] = {}
         try:
-            fed = [(span, *self._forward(span, batch.layers if span.layers else ())) for span in batch.spans]
+            for together in self._passes(batch.spans):
+                spans = [batch.spans[at] for at in together]
+                layers = batch.layers if any(span.layers for span in spans) else ()
+                outputs = self._step(spans, layers) if len(spans) > 1 else [self._forward(spans[0], layers)]
+                fed.update(zip(together, outputs, strict=True))
         finally:
             self._running = None
-        read = [(logits[-span.rows :], states) for span, logits, states in fed if span.rows]
+        read = [(fed[at][0][-span.rows :], fed[at][1]) for at, span in enumerate(batch.spans) if span.rows]
         if not read:
             return None
         lens = stacked = None
@@ -135,6 +133,50 @@ class TransformersWorker:
     def reset(self, shrink: bool = False) -> None:
         self._branches.clear()
 
+    def _passes(self, spans: Sequence[Span]) -> list[list[int]]:
+        """Returns each forward pass's spans by number. Batched steps come last, the longest first."""
+        alone, steps = [], defaultdict[Hashable, list[int]](list)
+        for at, span in enumerate(spans):
+            state, kind = self._branches[span.branch], None
+            if self.capabilities.batches_steps and span.is_step and len(state.tokens) == span.start:
+                kind = cache_batch.batch_kind(state.cache, self._across)
+            if kind is None:
+                alone.append([at])
+            else:
+                steps[kind, len(state.new.positions)].append(at)
+        return alone + [sorted(together, key=lambda at: -spans[at].start) for together in steps.values()]
+
+    def _step(self, spans: Sequence[Span], layers: tuple[int, ...]) -> list[tuple[Tensor, Tensor | None]]:
+        """Feeds one token to each of several branches, as a batch."""
+        states, longest = [self._branches[span.branch] for span in spans], spans[0].start + 1
+        caches, pairs = [state.cache for state in states], list(zip(spans, states, strict=True))
+        inputs = {"input_ids": torch.tensor([span.tokens for span in spans])}
+        if spans[-1].start + 1 < longest:
+            padding = torch.tensor([[longest - 1 - span.start] for span in spans])
+            inputs["attention_mask"] = (torch.arange(longest) >= padding).long()
+        if states[0].new.positions:
+            positions = torch.tensor(
+                [state.new.positions_between(s.start, s.start + 1) for s, state in pairs]
+            )
+            inputs["position_ids"] = positions.transpose(0, 1).squeeze(0)
+        if (
+            "cross_attention_mask" in states[0].new.inputs
+        ):  # A generated token sees what the prompt's last does.
+            seen = torch.cat([state.new.inputs["cross_attention_mask"][:, -1:] for state in states])
+            inputs["cross_attention_mask"] = seen.expand(-1, longest, -1, -1)
+        batch = cache_batch.joined(caches)
+        output, hidden = self._call({**self._view.on_device(inputs), self._cache_argument: batch}, layers, 1)
+        cache_batch.scatter(batch, caches, self._across)
+        for span, state in pairs:
+            state.tokens += span.tokens
+        return [(z, None if hidden is None else hidden[:, row, None]) for row, z in enumerate(output.logits)]
+
+    def _call(self, inputs: dict[str, Any], layers: tuple[int, ...], rows: int) -> tuple[Any, Tensor | None]:
+        forward = partial(self._model, **{"use_cache": True, **inputs}, return_dict=True)
+        return (
+            self._taps.run(forward, layers, rows) if layers else (forward(output_hidden_states=False), None)
+        )
+
     def _forward(self, span: Span, layers: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         """Feeds one span, and returns the logits and these layers' states for its last tokens."""
         state = self._branches[span.branch]
@@ -152,13 +194,10 @@ class TransformersWorker:
             **self._inputs(state, span),
         )
         self._running = span.features
-        forward = partial(self._model, **inputs, return_dict=True)
+        if self._view.embeds_images and span.features:
+            inputs |= {"input_ids": None, "inputs_embeds": self._embedded(span, state)}
         with self._editor.editing(span):
-            output, states = (
-                self._taps.run(forward, layers, span.rows)
-                if layers
-                else (forward(output_hidden_states=False), None)
-            )
+            output, states = self._call(inputs, layers, span.rows)
         state.cache = output[self._cache_argument]
         if span.checkpoint:
             state.checkpoints[len(state.tokens)] = copy.deepcopy(state.cache)
@@ -170,7 +209,7 @@ class TransformersWorker:
         for name, value in state.new.inputs.items():
             if name in TOKEN_INPUTS and name in self._view.arguments:
                 inputs[name] = value[:, torch.arange(length).clamp_(max=value.shape[1] - 1)]
-            elif name not in TOKEN_INPUTS and not span.start:
+            elif name not in TOKEN_INPUTS and not (span.start or self._view.embeds_images):
                 inputs[name] = value
         if state.new.positions:
             if state.positions is None or state.positions.shape[1] < length:
@@ -181,6 +220,20 @@ class TransformersWorker:
         if "logits_to_keep" in self._view.arguments:
             inputs["logits_to_keep"] = max(span.rows, 1)
         return self._view.on_device(inputs)
+
+    def _embedded(self, span: Span, state: _BranchState) -> Tensor:
+        """Returns the embeddings of a branch's first span, with the image's features in their places."""
+        view, places = self._view, list(span.image_positions)
+        images = {name: value for name, value in state.new.inputs.items() if name not in TOKEN_INPUTS}
+        features = view.inner.get_image_features(**view.on_device(images), return_dict=True).pooler_output
+        if features.shape[:2] != (1, len(places)):
+            raise InputError(
+                f"the prompt has {len(places)} image tokens, and needs {features.shape[1]} for one image"
+            )
+        ids = torch.tensor(span.tokens).index_fill_(0, torch.tensor(places), 0).to(view.device)
+        embeddings: Tensor = self._model.get_input_embeddings()(ids[None])
+        embeddings[0, places] = features[0].to(embeddings)
+        return embeddings
 
     def _encode_once(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         features = self._running
@@ -199,3 +252,14 @@ class TransformersWorker:
         twin: nn.Module = shallow(tower)
         twin.forward = partial(self._encode_once, tower.forward)
         return twin
+
+
+def _batches_exactly(view: ModelView) -> bool:
+    """Whether a branch gets the same logits in a padded batch. A user's hook may expect a single row."""
+    model = view.model
+    stepped = [model, view.inner, model.get_output_embeddings(), *model.get_decoder().modules()]
+    hooked = global_hooks() or any(map(foreign_hooks, stepped))
+    # LLM.int8() picks its outlier columns over the whole batch.
+    pools_rows = getattr(model, "is_loaded_in_8bit", False)
+    is_known = view.family in KNOWN_FAMILIES and rope_types(model.get_decoder()) <= FIXED_ROPE
+    return is_known and not (hooked or pools_rows)

@@ -1,5 +1,6 @@
 """Image features, kept by the content of their pixels."""
 
+import copy
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +8,14 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..lru import LRU
 from ..prompts.prompt import Prompt
+from ..prompts.tiles import digest
 from .forward_batch import Features
+from .model_view import shallow
 from .worker import Usage
 
 _MOST_TILES = 8192
@@ -38,6 +41,21 @@ class FeatureCache:
     def put(self, pixels: bytes, output: Any) -> None:
         size = sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
         self._recent.put(self._key(pixels), output, size)
+
+    def remembering(self, tower: nn.Module) -> nn.Module:
+        """Returns a twin of a tower that keeps its outputs, for features that also depend on the prompt."""
+
+        def forward(pixel_values: Tensor, **options: Any) -> Any:
+            key = digest((pixel_values, options))
+            if (output := self.get(key)) is None:
+                self.put(key, output := tower(pixel_values, **options))
+            return copy.copy(output)
+
+        twin: nn.Module = shallow(tower)
+        twin._forward_hooks.clear()
+        twin._forward_pre_hooks.clear()
+        twin.forward = forward
+        return twin
 
     @contextmanager
     def timed(self, *usages: Usage) -> Iterator[None]:

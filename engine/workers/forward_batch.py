@@ -62,6 +62,13 @@ class Span(NamedTuple):
     edit: AttentionEdit | None = None
     edit_start: int = 0
     """The position of the first token whose query is edited, which is the prompt's last."""
+    blocks: Sequence[range] = ()
+    """The runs of the branch's tokens that attend to each other, in a model that has such."""
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it only reads one token after the prompt, unedited."""
+        return len(self.tokens) == self.rows == 1 and self.start > self.edit_start and not self.edit
 
     @property
     def edited(self) -> int:

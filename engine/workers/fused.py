@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -36,10 +38,11 @@ class FusedWorker:
     def __init__(
         self, view: ModelView, decoder: Decoder, backend: Backend, images: FeatureCache, kv_bytes: int
     ) -> None:
+        if decoder.has_experts:
+            # Their module waits for the device, rounds by the size of the pass, and reads more per token.
+            backend = replace(backend, graphs=False, invariant=None, invariant_tokens=0, token_cost=0.5)
         self._view, self._decoder, self._backend, self._images = view, decoder, backend, images
-        encoder = encoder_for(view, FAMILIES[view.model.config.model_type].deepstack)
-        together = backend.tower.tiles_together if backend.tower else None
-        self._tiles = TileRunner(encoder, images, decoder.embedding, together)
+        self._together = backend.tower.tiles_together if backend.tower else None
         self._storage = KVStorage(decoder)
         self._executor: Executor | None = None
         self._branches: dict[int, NewBranch] = {}
@@ -52,7 +55,8 @@ class FusedWorker:
             max_rows(len(decoder.head.weight)),
             slots=kv_bytes // self._storage.slot_bytes,
             separate_prefill=rounds and not self._invariant,
-            batches_tiles=together is None,
+            batches_tiles=self._together is None,
+            whole_images=decoder.bidirectional,
             drafting=Drafting(
                 backend.invariant_tokens or _DRAFTING_TOKENS,
                 # The shorter the read of the weights, the more a token's arithmetic shows beside it.
@@ -62,7 +66,14 @@ class FusedWorker:
             ),
         )
 
+    @cached_property
+    def _tiles(self) -> TileRunner:
+        encoder = encoder_for(self._view, FAMILIES[self._view.family].deepstack)
+        return TileRunner(encoder, self._images, self._decoder.embedding, self._together)
+
     def positions(self, prompt: Prompt) -> list[list[int]]:
+        if self._decoder.bidirectional and prompt.end_of_block(len(prompt.ids) - 1) == len(prompt.ids):
+            raise InputError("the prompt ends in the middle of an image; use the chat template")
         return self._view.positions(prompt)[-self._decoder.position_axes :]
 
     def features(self, prompt: Prompt) -> Features:
@@ -86,7 +97,8 @@ class FusedWorker:
         if grown := [span for span in batch.spans if len(span.slots) > self._mapped[span.branch]]:
             self._map(grown, batch.slots)
         assert self._executor
-        return self._executor.run(_pack(batch.spans), batch.layers, stage, self._invariant and batch.prefill)
+        packed = _pack(batch.spans, self._decoder.bidirectional)
+        return self._executor.run(packed, batch.layers, stage, self._invariant and batch.prefill)
 
     def fork(self, parent: int, child: int, cached: int) -> None:
         self._branches[child], self._mapped[child] = (
@@ -137,7 +149,7 @@ class FusedWorker:
         self._storage.place(slots, positions)
 
 
-def _pack(spans: Sequence[Span]) -> Packed:
+def _pack(spans: Sequence[Span], bidirectional: bool) -> Packed:
     packed = Packed()
     for span in spans:
         offset, end = len(packed.tokens) - span.start, span.start + len(span.tokens)
@@ -146,6 +158,9 @@ def _pack(spans: Sequence[Span]) -> Packed:
             packed.image_positions += [offset + at for at in span.image_positions[first:last]]
             packed.features.append(span.features.value[:, first:last])
         packed.tokens += span.tokens
+        for block in span.blocks if bidirectional else ():
+            own = range(max(block.start, span.start), min(block.stop, end))
+            packed.last |= {offset + at: own.stop - 1 for at in own}
         packed.slots += span.slots[span.start : end]
         packed.spans.append(contract.Span(span.branch, span.start, len(span.tokens)))
         packed.reads += range(offset + end - span.rows, offset + end)
@@ -156,4 +171,6 @@ def _pack(spans: Sequence[Span]) -> Packed:
                 packed.edited.append(
                     EditedSpan(offset + start, piece, span.edit, start - span.edit_start + 1)
                 )
+    for at in packed.image_positions:  # The placeholder need not have an embedding.
+        packed.tokens[at] = 0
     return packed

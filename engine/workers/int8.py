@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..methods.checkpoint import weight_signs
 from ..ops.contract import Linear
 from ..ops.torch_decoder import project
+from ..qformer import language_model_of
 from .model_view import shallow
 
 _BLOCK_VALUES = 1 << 20
@@ -53,15 +54,18 @@ def linear_of(module: Any) -> Linear:
 
 def int8_twin(model: Any, tower: bool) -> Any:
     """Quantises the decoder and its head, and perhaps the vision tower. Int8 layers stay as they are."""
-    parts = [model.get_decoder(), model.lm_head, *([model.base_model.get_encoder("image")] if tower else [])]
+    text = language_model_of(model).get_decoder()
+    parts = [text, model.get_output_embeddings(), *([model.base_model.get_encoder("image")] if tower else [])]
     replaced: dict[nn.Module, nn.Module] = {}
     with torch.inference_mode(False), torch.no_grad():
-        for layer in model.get_decoder().layers:
+        for layer in text.layers:
             if type(down := layer.mlp.down_proj) is nn.Linear:
                 # A few columns of this matrix are far larger than the rest, and would set each row's scale.
                 # The up projection takes their sizes over, which leaves the product as it was.
-                up, sizes = layer.mlp.up_proj, _column_sizes(down.weight)
-                replaced |= {up: Int8Linear(up, gains=sizes), down: Int8Linear(down, losses=sizes)}
+                sizes = _column_sizes(down.weight)
+                up = getattr(layer.mlp, "up_proj", None) or layer.mlp.gate_up_proj
+                gains = nn.functional.pad(sizes, (up.out_features - len(sizes), 0), value=1)
+                replaced |= {up: Int8Linear(up, gains=gains), down: Int8Linear(down, losses=sizes)}
         for module in (module for part in parts for module in part.modules()):
             if type(module) is nn.Linear and module not in replaced:
                 replaced[module] = Int8Linear(module)

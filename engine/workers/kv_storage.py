@@ -15,9 +15,9 @@ class KVStorage:
         empty = decoder.embedding.new_empty(decoder.kv_heads, 0, decoder.head_dim)
         self.keys = [empty] * len(decoder.layers)
         self.values = [empty] * len(decoder.layers)
-        self.rotations = empty.new_zeros(2, 0, decoder.head_dim // 2, dtype=torch.float32)
+        self.rotations = empty.new_zeros(len(decoder.ropes), 2, 0, decoder.head_dim // 2, dtype=torch.float32)
         """RoPE's cosines and sines. They are worked out ahead, so that a pass only looks them up."""
-        self._rotary = decoder.rotary
+        self._decoder = decoder
         self.table = torch.zeros(64, 1024, dtype=torch.int32, device=empty.device)
         self.images = torch.zeros_like(self.table)
         """1 where an edited branch has an image token. The rows of other branches may hold anything."""
@@ -33,8 +33,7 @@ class KVStorage:
     def place(self, slots: Sequence[int], positions: Sequence[Sequence[int]]) -> None:
         """Gives the slots these positions, which are listed for each axis."""
         where = torch.tensor([slots, *positions]).to(self.table.device, non_blocking=True)
-        rotations = torch.cat(self._rotary(self.rotations, where[1:, None].squeeze(0)))
-        self.rotations[:, where[0]] = rotations[..., : self.rotations.shape[2]]
+        self.rotations[:, :, where[0]] = self._decoder.rotations(where[1:])
 
     def grow(self, slots: int, rows: int, longest: int) -> None:
         """Keeps the contents but moves the tensors, so whatever was bound to them must be bound again."""
@@ -46,7 +45,7 @@ class KVStorage:
                     grown = tensors[layer].new_empty(heads, slots, head_dim)
                     grown[:, :had] = tensors[layer]
                     tensors[layer] = grown
-        self.rotations = F.pad(self.rotations, (0, 0, 0, self.slots - self.rotations.shape[1]))
+        self.rotations = F.pad(self.rotations, (0, 0, 0, self.slots - self.rotations.shape[2]))
         height, width = self.table.shape
         wider, taller = (
             2 * need - has if need > has else 0 for need, has in ((longest, width), (rows, height))

@@ -32,7 +32,7 @@ class LayerTaps:
             self._layers[at].register_forward_hook(partial(self._record, at))
 
     def run(self, forward: Callable[..., Any], layers: Sequence[int], rows: int) -> tuple[Any, Tensor]:
-        """Returns a pass's output, and these layers' outputs as [layers, last rows, hidden]."""
+        """Returns a pass's output, and these layers' outputs as [layers, batch × last rows, hidden]."""
         if self._norm is None:
             raise InputError(
                 f"reading a layer needs the final norm of {type(self._view.model.get_decoder()).__name__}; "
@@ -46,7 +46,7 @@ class LayerTaps:
             output = forward(output_hidden_states=not self._layers)
             inner = () if self._layers else output.hidden_states[-self._depth : -1]
             self._recorded |= {
-                at: state[0, -rows:] for at, state in enumerate(inner, self._depth - 1 - len(inner))
+                at: self._last_rows(state) for at, state in enumerate(inner, self._depth - 1 - len(inner))
             }
             return output, torch.stack([self._recorded[at].to(self._view.device) for at in layers])
         finally:
@@ -74,4 +74,8 @@ class LayerTaps:
         """Also stands in for the next layer, since Mllama skips some layers when there is no image."""
         if wanted := [layer for layer in (at, at + 1) if layer in self._wanted]:
             hidden = output[0] if isinstance(output, tuple) else output
-            self._recorded.update(dict.fromkeys(wanted, hidden.flatten(0, -3)[0, -self._rows :].clone()))
+            self._recorded.update(dict.fromkeys(wanted, self._last_rows(hidden).clone()))
+
+    def _last_rows(self, hidden: Tensor) -> Tensor:
+        """Some models keep several streams, of which the first is the output."""
+        return (hidden[0] if hidden.ndim > 3 else hidden)[:, -self._rows :].flatten(0, 1)

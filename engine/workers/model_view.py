@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import internals
 from ..prompts.prompt import Prompt
+from ..qformer import language_model_of
 
 
 class ModelView:
@@ -20,14 +21,20 @@ class ModelView:
     """
 
     def __init__(self, model: Any) -> None:
-        self.model: Any = shallow(model)
+        self.family: str = model.config.model_type
+        self.model: Any = shallow(language_model_of(model))
         self.inner: Any = self.model
-        if model.base_model is not model:
+        """The module that encodes images."""
+        self.embeds_images = language_model_of(model) is not model
+        """Whether `model` knows nothing of images, and has to be given their features as embeddings."""
+        if self.embeds_images:
+            self.inner = shallow(model)
+        elif model.base_model is not model:
             self.inner = shallow(model.base_model)
             setattr(self.model, model.base_model_prefix, self.inner)
         self.device = input_device(model)
         self.dtype: torch.dtype = model.dtype
-        self.arguments = frozenset(inspect.signature(type(model).forward).parameters)
+        self.arguments = frozenset(inspect.signature(type(self.model).forward).parameters)
 
     def replace_tower(self, change: Callable[[Any], nn.Module]) -> None:
         tower = self.inner.get_encoder(modality="image")

@@ -10,9 +10,8 @@ from ..errors import InputError
 from ..methods.parameters import Range, check
 from ..ops.select import BackendName, backends_for
 from .alterations import alteration
-from .decoder import Decoder
 from .fallback import TransformersWorker
-from .families import fused_decoder
+from .families import decoder_of, fused_decoder
 from .feature_cache import FeatureCache
 from .fused import FusedWorker
 from .int8 import int8_twin
@@ -55,7 +54,7 @@ def select_worker(model: Any, settings: WorkerSettings, vocabulary: int) -> Sele
     if settings.quantize:
         model = quantized(model, device)
         if not isinstance(decoder, str):
-            decoder = Decoder.of(model, decoder.layers[0].q_norm is not None, decoder.position_axes)
+            decoder = decoder_of(model)
     view = ModelView(model)
     budget = default_cache_bytes(device) if settings.cache_bytes is None else settings.cache_bytes
     images = FeatureCache(0 if altered else budget // 8, device)
@@ -64,6 +63,8 @@ def select_worker(model: Any, settings: WorkerSettings, vocabulary: int) -> Sele
     ladder = Ladder(backends, SelfCheck(view, fused, vocabulary))
     if ladder.backend.tower and not altered:
         view.replace_tower(partial(accelerated, ops=ladder.backend.tower))
+    if view.family == "instructblip":  # Branches with other queries share all but the Q-Former's work.
+        view.replace_tower(images.remembering)
     if isinstance(decoder, str):
         return Selection(TransformersWorker(view, images, vocabulary), decoder, ladder)
     worker = FusedWorker(view, decoder, ladder.backend, images, budget - budget // 8)
@@ -72,8 +73,10 @@ def select_worker(model: Any, settings: WorkerSettings, vocabulary: int) -> Sele
 
 def quantized(model: Any, device: torch.device) -> Any:
     """Returns the model's int8 twin, to run on this device. On a GPU the tower is bound by arithmetic."""
-    if isinstance(reason := fused_decoder(model), str):
-        raise InputError(f"quantize='int8' needs the fused decoder, but {reason}; leave it out")
+    if isinstance(decoder := fused_decoder(model), str):
+        raise InputError(f"quantize='int8' needs the fused decoder, but {decoder}; leave it out")
+    if decoder.has_experts:
+        raise InputError("quantize='int8' does not cover mixtures of experts; leave it out")
     return int8_twin(model, tower=device.type == "cpu")
 
 

@@ -57,6 +57,8 @@ _IMAGES = {1: (*range(3, 70), *range(90, 150)), 2: range(3, 14)}
 _SHARED = 8
 """The second branch starts with this many tokens of the first, in the same slots."""
 _SLOTS = 208
+_WINDOW = 40
+_BLOCKS = {1: (range(3, 70), range(90, 150)), 2: (range(10, 14),)}
 
 # Its signal varies smoothly with the logits, so no rounding can tip it over a threshold.
 _HESITATION = Hesitation(
@@ -76,11 +78,12 @@ class SelfCheck:
 
     def __init__(self, view: ModelView, decoder: Decoder | None, vocabulary: int) -> None:
         self._view, self._vocabulary, self.device = view, vocabulary, view.device
-        self._decoder = decoder and replace(decoder, layers=(decoder.layers * len(_LAYERS))[: len(_LAYERS)])
+        self._decoder = decoder and _shortened(decoder)
         self._lens = decoder.lens(torch.empty(0)) if decoder else Lens(torch.empty(0), *_readable_head(view))
         """Each check gives it states."""
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in((self._decoder, self._lens)))
-        self.key: Hashable = (view.device, view.dtype, vocabulary, decoder and decoder.head_dim, shapes)
+        kind = decoder and (decoder.head_dim, decoder.gelu, decoder.bidirectional, decoder.layers[0].window)
+        self.key: Hashable = (view.device, view.dtype, vocabulary, kind, shapes)
         """Checks with equal keys run the same kernels."""
 
     def run(self, backend: Backend) -> bool:
@@ -172,6 +175,12 @@ class _Step:
         return all(torch.allclose(ours, theirs, rtol=0, atol=_STEP_TOLERANCE) for ours, theirs in pairs)
 
 
+def _shortened(decoder: Decoder) -> Decoder:
+    """Keeps the first layers. Of those with a window, the first gets one that the passes outgrow."""
+    first, *rest = (decoder.layers * len(_LAYERS))[: len(_LAYERS)]
+    return replace(decoder, layers=(first._replace(window=first.window and _WINDOW), *rest))
+
+
 def _rule(turn: int, rows: int) -> Row:
     """Returns a rule whose record and scores differ from those of every other turn's."""
     trigger = replace(_HESITATION, trigger_center=-turn / 4)
@@ -191,6 +200,7 @@ def _batches(decoder: Decoder) -> Iterator[ForwardBatch]:
             span = Span(
                 branch, lengths[branch], tokens, slots[branch], size if turn in _VERIFYING else 1, _LAYERS
             )
+            span = span._replace(blocks=_BLOCKS[branch])
             lengths[branch] += size
             if gains := _GAINS.get(turn, {}).get(branch):
                 span = span._replace(

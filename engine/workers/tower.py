@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 from functools import partial
 from typing import Any
 
@@ -12,13 +11,12 @@ from transformers.activations import GELUTanh, QuickGELUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..ops.contract import Linear, TowerLinear, TowerOps
+from ..ops.contract import GELU, Linear, TowerLinear, TowerOps
 from .int8 import Int8Linear, linear_of
 from .model_view import shallow
 
 _NAME = "contrafuse_tower"
-_TANH = 2 * math.sqrt(2 / math.pi)  # 1 + tanh(u) = 2 · sigmoid(2u)
-_ACTIVATIONS = {GELUTanh: (_TANH, 0.044715 * _TANH), QuickGELUActivation: (1.702, 0.0)}
+_ACTIVATIONS = {GELUTanh: GELU, QuickGELUActivation: (1.702, 0.0)}
 
 
 def accelerated(module: nn.Module, ops: TowerOps) -> nn.Module:

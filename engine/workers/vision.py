@@ -14,6 +14,9 @@ from .model_view import ModelView
 
 Inputs = Mapping[str, Any]
 
+# Pixtral's tower takes its images together, and InstructBLIP's Q-Former reads the prompt.
+_INSEPARABLE = {"image_sizes", "qformer_input_ids"}
+
 
 class TiledEncoder:
     """For images whose tiles lie along the first axis, and whose features are the tiles' own, in order.
@@ -29,12 +32,12 @@ class TiledEncoder:
         self._arguments = set(inspect.signature(view.inner.get_image_features).parameters)
 
     def keys(self, images: Images) -> dict[int, bytes]:
-        """Returns the key of each tile that is not padding. Pixtral's tower takes its images together."""
-        return {0: images.key} if "image_sizes" in images.inputs else dict(enumerate(images.tile_keys))
+        """Returns the key of each tile that is not padding."""
+        return {0: images.key} if _INSEPARABLE & images.inputs.keys() else dict(enumerate(images.tile_keys))
 
     def select(self, inputs: Inputs, tiles: list[int]) -> dict[str, Tensor]:
         """Returns the inputs that differ from tile to tile, for these tiles, unless they cannot be parted."""
-        return {} if "image_sizes" in inputs else {"pixel_values": inputs["pixel_values"][tiles]}
+        return {} if _INSEPARABLE & inputs.keys() else {"pixel_values": inputs["pixel_values"][tiles]}
 
     def kind(self, inputs: Inputs, selected: Inputs) -> Hashable:
         """Tiles of one kind can share a call of the tower, whichever prompts they are from."""

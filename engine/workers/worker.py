@@ -70,10 +70,19 @@ class Capabilities:
     drafting: Drafting | None = None
     batches_tiles: bool = False
     """Whether the tower gains from taking the tiles of several prompts in one call."""
+    whole_images: bool = False
+    """Whether an image's tokens attend to each other, so that a span must not end among them."""
+    batches_steps: bool = False
+    """Whether branches that have caches of their own still take their next tokens in one pass."""
+
+    @property
+    def shares_steps(self) -> bool:
+        """Whether one more branch is nearly free while decoding."""
+        return self.packs_branches or self.batches_steps
 
     @property
     def packs_branches(self) -> bool:
-        """Whether branches share a forward pass, which makes one more nearly free."""
+        """Whether all spans share a forward pass."""
         return self.slots is not None
 
 

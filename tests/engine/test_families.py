@@ -1,11 +1,14 @@
 """Every family, on a tiny random model in float32, against `model.generate` and the baseline."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import zoo
 from agreement import assert_agrees, assert_nothing_held, changed, expected, generated, tokenized
 
 import contrafuse as cf
+from contrafuse.workers.worker import Budget
 
 TOKENS = 20
 ONE = zoo.conversation("What is in the picture?", zoo.picture(0))
@@ -21,8 +24,9 @@ def method_for(name, family):
 
 
 RUNNERS = {
-    "fused": "idefics3 smolvlm llava llava_next llava_onevision qwen2_vl qwen2_5_vl qwen3_vl internvl",
-    "transformers": "mllama glm4v glm4v_moe gemma3 qwen3_5",
+    "fused": "idefics3 smolvlm llava llava_next llava_onevision qwen2_vl qwen2_5_vl qwen3_vl internvl "
+    "glm4v glm4v_moe gemma3 qwen3_vl_moe mistral3",
+    "transformers": "mllama qwen3_5",
 }
 
 
@@ -82,7 +86,7 @@ MORE = [
 EDITS = [cf.Devils(), cf.PAI(), cf.Combined(cf.Devils(), cf.VCD())]
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "mllama"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3", "glm4v_moe", "mllama", "qwen3_5"])
 def test_a_batch_of_mixed_methods_equals_its_singles(engine_for, family):
     engine = engine_for(family)
     methods = [cf.Plain(), *(method_for(name, family) for name in ("tpcd", "htdc", "vcd", "icd")), *MORE]
@@ -122,9 +126,43 @@ def test_scores_at_every_step_are_the_definitions(engine_for, device, family, na
         torch.testing.assert_close(ours[0], theirs.scores, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "gemma3"])
 def test_the_transformers_runner_serves_fused_families_too(engine_for, family):
     engine = engine_for(family, runner="transformers")
     for name in ("tpcd", "htdc"):
         method = method_for(name, family)
         assert_agrees(engine.chat(TWO, method, max_new_tokens=12), expected(engine, TWO, method, 12))
+
+
+@pytest.mark.parametrize("family", ["mllama", "qwen3_5", "gemma3"])
+def test_the_transformers_runner_steps_a_requests_branches_in_one_pass(engine_for, family):
+    engine, method = engine_for(family, runner="transformers"), cf.TPCD(beta=0)
+    model, calls = engine._core.scheduler.worker._model, []
+    model.register_forward_pre_hook(
+        lambda _, args, given: calls.append(len(given["input_ids"])), with_kwargs=True
+    )
+    reply = engine.chat(ONE, method, max_new_tokens=TOKENS)
+    assert calls[1 - TOKENS :] == [2] * (TOKENS - 1) and len(calls) == reply.stats.forward_passes
+    assert_agrees(reply, expected(engine, ONE, method, TOKENS))
+
+
+@pytest.mark.parametrize("family", [*zoo.TEXT_ONLY, "ministral3", "glm46v"])
+def test_relatives_are_fused_and_equal_the_baseline(engine_for, family):
+    engine, messages = engine_for(family), TEXT if family in zoo.TEXT_ONLY else TWO
+    assert engine.runner == "fused"
+    for method in (cf.Plain(), cf.TPCD(), cf.ICD(), cf.DoLa(), zoo.htdc_for(family, lambda_x=2.0)):
+        trace = expected(engine, messages, method, TOKENS)
+        assert_agrees(engine.chat(messages, method, max_new_tokens=TOKENS), trace)
+        assert_agrees(generated(engine, messages, method, TOKENS)[0], trace)
+
+
+def test_a_text_only_model_refuses_an_image(engine_for):
+    with pytest.raises(cf.InputError, match="takes text alone"):
+        engine_for("llama").chat(ONE)
+
+
+def test_a_pass_never_ends_inside_an_image_whose_tokens_see_each_other(engine_for):
+    engine = engine_for("gemma3")
+    worker = engine._core.scheduler.worker
+    worker.capabilities = replace(worker.capabilities, idle_budget=Budget(tokens=4, tiles=1))
+    assert_agrees(engine.chat(TWO, "vcd", max_new_tokens=6), expected(engine, TWO, cf.VCD(), 6))

@@ -117,3 +117,11 @@ def test_the_larger_model():
     for method in (cf.Plain(), *METHODS):
         check(engine, conversations()[:1], method, 10)
     assert_tuned(engine, "SmolVLM-500M-Instruct.json")
+
+
+def test_a_text_only_model_loads_fused_and_equals_the_baseline():
+    engine = cf.Engine.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", frozen=True)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    assert engine.runner == "fused" and "Paris" in engine.chat(messages, max_new_tokens=12).text
+    for method in (cf.ICD(), cf.DoLa()):
+        assert_agrees(engine.chat(messages, method, max_new_tokens=6), expected(engine, messages, method, 6))

@@ -74,6 +74,31 @@ def test_norm_gate(backend, tensors, case):
     tensors.assert_sentinels()
 
 
+@pytest.mark.parametrize("name", ["two-tokens-odd", "prefill-odd", "int8-drafts-odd"])
+def test_norm_gate_gelu(backend, tensors, name):
+    case = PROJECTIONS[name]
+    stream, norm = (
+        tensors.of(tensors.noise(case.tokens, case.inputs), torch.float32),
+        tensors.norm(case.inputs),
+    )
+    gate, up, out = case.linear(tensors), case.linear(tensors), tensors.unset(case.tokens, case.outputs[0])
+    backend.norm_gate_gelu(stream, norm, gate, up, out)()
+    gelu = torch.nn.GELU(approximate="tanh")
+    assert_accurate(out, gated(stream, norm, gate, up, gelu), case.precision(tensors.dtype))
+    tensors.assert_sentinels()
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (5, 1100), (200, 67)])
+def test_norm_add(backend, tensors, shape):
+    update, stream = (tensors.of(tensors.noise(*shape), torch.float32) for _ in range(2))
+    norm = tensors.norm(shape[1])
+    expected = exact(stream) + normalized(update, norm)
+    backend.norm_add(update, norm, stream)()
+    assert_accurate(stream, expected, torch.float32)
+    assert not update.any()
+    tensors.assert_sentinels()
+
+
 @pytest.mark.parametrize("tokens", [3, 48])
 def test_int8_sums_do_not_overflow_and_keep_a_bad_token_to_itself(backend, place, tokens):
     make = Tensors(torch.float32, place)

@@ -12,6 +12,8 @@ def tokenized(processor, messages, **processor_kwargs):
     """One conversation or a list of them, as a user would prepare it for `model.generate`."""
     last = messages[-1][-1] if isinstance(messages[0], list) else messages[-1]
     ending = "continue_final_message" if last["role"] == "assistant" else "add_generation_prompt"
+    if not hasattr(processor, "tokenizer"):
+        messages = [{**turn, "content": turn["content"][0]["text"]} for turn in messages]
     if isinstance(messages[0], list):
         processor_kwargs |= {"padding": True, "padding_side": "left"}
     return processor.apply_chat_template(
@@ -19,7 +21,7 @@ def tokenized(processor, messages, **processor_kwargs):
         tokenize=True,
         return_dict=True,
         return_tensors="pt",
-        processor_kwargs=processor_kwargs,
+        **({"processor_kwargs": processor_kwargs} if hasattr(processor, "tokenizer") else processor_kwargs),
         **{ending: True},
     )
 

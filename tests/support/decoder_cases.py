@@ -85,9 +85,9 @@ def projected(x, linear):
     return exact(x) @ exact(linear.weight).T * scale + (0 if linear.bias is None else exact(linear.bias))
 
 
-def gated(stream, norm, gate, up):
+def gated(stream, norm, gate, up, activation=F.silu):
     hidden = normalized(stream, norm)
-    return F.silu(projected(hidden, gate)) * projected(hidden, up)
+    return activation(projected(hidden, gate)) * projected(hidden, up)
 
 
 @dataclass(frozen=True)
@@ -151,6 +151,10 @@ class Pass:
     saturated: bool = False
     edits: tuple[tuple[int, float, float], ...] = ()
     """For each span: how many of its last tokens are edited, their mean gain, and their own gain."""
+    window: int | None = None
+    reordered: bool = False
+    blocks: tuple[tuple[int, int], ...] = ()
+    """The first and the last index of each run of the first branch's tokens that all see each other."""
 
 
 PASSES = {
@@ -170,6 +174,12 @@ PASSES = {
     "prefill-wide-head": Pass(((3, 33),), heads=2, kv_heads=1, head_dim=128, norms=True),
     "prefill-odd-head": Pass(((2, 30),), heads=1, kv_heads=1, head_dim=22),
     "prefill": Pass(((0, 171), (150, 29)), heads=2, kv_heads=1, shared=150),
+    "window-decode": Pass(((330, 1), (340, 3), (4, 1)), heads=2, kv_heads=1, shared=300, window=130),
+    "window-of-one": Pass(((5, 1), (0, 12)), window=1),
+    "window-prefill": Pass(((140, 150), (9, 20)), heads=2, kv_heads=1, window=37, blocks=((150, 230),)),
+    "blocks": Pass(((2, 30), (7, 1)), blocks=((0, 9), (14, 31))),
+    "short-block": Pass(((3, 6),), window=4, blocks=((4, 7),)),
+    "reordered": Pass(((9, 1), (3, 12)), heads=3, kv_heads=3, head_dim=22, norms=True, reordered=True),
 }
 
 PLAIN = (0, 0, 0)
@@ -186,6 +196,7 @@ EDITED_PASSES = {
     "padding": Pass(((20, 1), (5, 2)), padding=5, edits=((1, 0, 0.3), (2, 0.7, 0))),
     "catch-up": Pass(((60, 7), (30, 19)), heads=3, kv_heads=1, edits=((7, 0.5, 0), (12, 0.2, 0.3))),
     "prefix-written-now": Pass(((0, 21), (17, 6)), norms=True, shared=17, edits=(PLAIN, (1, 0.5, 0.5))),
+    "window": Pass(((150, 2), (3, 1)), window=70, reordered=True, edits=((2, 0.5, 0.3), (1, 0, 0.5))),
     "saturated": Pass(((150, 1), (3, 1)), saturated=True, edits=((1, 0.5, 0), (1, 0, 0.5))),
     "prefill": Pass(((0, 140), (9, 3), (5, 1)), heads=2, kv_heads=1, edits=((1, 0.5, 0), (2, 0, 0.5), PLAIN)),
 }
@@ -207,10 +218,19 @@ class AttendProblem:
             *(tensors.unset(tokens, dim // 2, dtype=torch.float32) for _ in range(2)),
             spans,
         )
+        if case.blocks:
+            last = indices.clone()
+            for first, final in case.blocks:
+                last[(rows == 1) & (first <= indices) & (indices <= final)] = final
+            self.packing.last = tensors.of(last, torch.int32)
         self.attention = Attention(
             *(tensors.unset(case.kv_heads, table.numel(), dim) for _ in range(2)),
             0.5 if case.saturated else dim**-0.5,
             *(tensors.norm(dim) if case.norms else None for _ in range(2)),
+            case.window,
+            tensors.of(torch.randperm(dim, generator=tensors.generator), torch.int32)
+            if case.reordered
+            else None,
         )
         self.qkv = tensors.unset(tokens, (case.heads + 2 * case.kv_heads) * dim)
         self.out = tensors.unset(tokens, case.heads * dim)
@@ -271,11 +291,13 @@ class AttendProblem:
             keys[:, table[rows[t], indices[t]]], values[:, table[rows[t], indices[t]]] = k[t], v[t]
         out = []
         for t in range(self.real):
-            slots = table[rows[t], : indices[t] + 1]
+            last = indices[t] if self.packing.last is None else self.packing.last[t]
+            seen = slice(max(0, indices[t] + 1 - case.window) if case.window else 0, last + 1)
+            slots = table[rows[t], seen]
             scores = q[t].unflatten(0, (case.kv_heads, -1)) @ keys[:, slots].mT * attention.scale
             mean_gain, own_gain = exact(self.edits.gains[t])
             bias = mean_gain * scores.abs().mean((0, 1)) + own_gain * scores.abs()
-            scores += bias * exact(self.edits.images[rows[t], : indices[t] + 1])
+            scores += bias * exact(self.edits.images[rows[t], seen])
             out.append((scores.softmax(-1) @ values[:, slots]).flatten())
         return torch.stack(out), keys, values
 
@@ -284,6 +306,7 @@ class AttendProblem:
         return self._rotated(q, self.attention.q_norm).flatten(1)
 
     def _rotated(self, x, norm):
+        x = x[..., self.attention.order.cpu()] if self.case.reordered else x
         turn = torch.complex(exact(self.packing.cos), exact(self.packing.sin))
         turned = torch.complex(*normalized(x, norm).chunk(2, dim=-1)) * turn[:, None]
         return torch.cat([turned.real, turned.imag], dim=-1)

@@ -36,6 +36,7 @@ def projection(kind, tokens, shape, dtype, int8=False):
     sizes, finish, out = {
         "qkv": ((shape.hidden, kv, kv), Finish.STORE, norm[0].new_empty(tokens, shape.hidden + 2 * kv)),
         "gate": ((shape.inner, shape.inner), Finish.GATE, norm[0].new_empty(tokens, shape.inner)),
+        "gelu": ((shape.inner, shape.inner), Finish.GELU_GATE, norm[0].new_empty(tokens, shape.inner)),
         "head": ((shape.vocabulary,), Finish.STORE, torch.empty(tokens, shape.vocabulary)),
     }[kind]
     linears = tuple(linear(size, shape.hidden) for size in sizes)
@@ -51,16 +52,19 @@ def launch_projection(kind, tokens, shape, dtype, padded=True, int8=False):
                 launch()
 
 
-def launch_attention(tokens, shape, dtype, listed=False, edited=False):
+def launch_attention(tokens, shape, dtype, listed=False, edited=False, local=False):
+    """`local` adds a window, tokens that see later ones, and an order of channels."""
     pool = torch.empty(shape.kv_heads, 9001, shape.head_dim, dtype=dtype)
     rows, angles = torch.empty(tokens, dtype=torch.int32), torch.empty(tokens, shape.head_dim // 2)
     cache = Cache(pool, pool, rows.new_empty(5, 777), rows, rows)
     qkv = pool.new_empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     out = pool.new_empty(tokens, shape.heads * shape.head_dim)
     norm = (pool.new_empty(shape.head_dim), 1e-6) if shape.qk_norm else None
-    bind_rotate(qkv, angles, angles, norm, norm, cache)()
+    bind_rotate(qkv, angles, angles, norm, norm, cache, rows.new_empty(shape.head_dim) if local else None)()
     edits = (cache.table, torch.empty(tokens, 2)) if edited else None
-    for launch in bind_attention(qkv, cache, 0.1, out, rows if listed else None, edits):
+    for launch in bind_attention(
+        qkv, cache, 0.1, out, rows if listed else None, edits, *((rows, 1024) if local else ())
+    ):
         launch()
 
 

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from kernel_launches import launch_attention, launch_projection
 
 from contrafuse.bench.kernel_cases import LLAVA, QWEN
-from contrafuse.triton_kernels.decoder.pointwise import bind_activate
+from contrafuse.triton_kernels.decoder.pointwise import bind_activate, bind_normalize
 
 
 def covering():
@@ -79,6 +79,24 @@ def test_int8_weights_are_read_in_wide_loads_and_nothing_spills():
             # A thread takes eight weights at a time where they go straight into a tensor core's operand.
             least = 64 if "mma" in kernel.ptx else 128
             assert kernel.spilled == 0 and min(kernel.load_widths_of("w = tl.load(rows")) >= least, kernel
+
+
+def other_blocks():
+    torch.set_default_device("meta")
+    stream, gain = torch.empty(2, QWEN.hidden), torch.empty(QWEN.hidden, dtype=torch.bfloat16)
+    bind_normalize(stream, gain, 1e-6, stream.clone(), add=True)()
+    bind_activate(*gain.new_empty(2, 600, QWEN.inner), gelu=True)()
+    launch_projection("gelu", 1, QWEN, torch.bfloat16)
+    launch_attention(2, QWEN._replace(head_dim=256, heads=8, kv_heads=4), torch.bfloat16, local=True)
+
+
+def test_the_blocks_of_gemma_and_glm_compile_and_nothing_spills():
+    kernels = compiled(other_blocks, architectures=(80, 90))
+    assert {"_normalize", "_activate", "_project", "_rotate", "_attend"} <= {
+        kernel.name for kernel in kernels
+    }
+    for kernel in kernels:
+        assert kernel.spilled == 0 and kernel.shared <= SHARED_BYTES[86], kernel
 
 
 def test_the_matvec_loop_shuffles_nothing(kernels):

@@ -56,11 +56,17 @@ def rebuild(**fields):
     return change
 
 
+LONG_ROPE = {
+    "short_factor": [1.0] * 8,
+    "long_factor": [2.0] * 8,
+    "factor": 2.0,
+    "original_max_position_embeddings": 1024,
+}
 CHANGES = {
     "Adapted": adapt,
     "forward hook": hook,
     "replaced forward": patch,
-    "RoPE": rebuild(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 50.0}),
+    "RoPE": rebuild(rope_parameters={"rope_type": "longrope", "rope_theta": 50.0, **LONG_ROPE}),
     "GELU": rebuild(hidden_act="gelu"),
     "training mode": lambda model: rebuild(attention_dropout=1e-12)(model) or model.train(),
 }
@@ -84,7 +90,7 @@ def test_an_altered_model_leaves_the_fused_runner(reason):
 
 
 def test_a_sliding_window_and_an_unknown_field(monkeypatch):
-    model, _ = zoo.build("llava_next")
+    model, _ = zoo.build("llava")
     model.config.text_config.sliding_window = 4
     model.config.text_config.layer_types = None
     assert "sliding-window" in cf.Engine(model).runner_reason
@@ -155,3 +161,10 @@ def test_the_model_is_left_as_it_was_and_not_copied(family):
 def test_what_is_no_generating_model_is_refused():
     with pytest.raises(cf.InputError, match="LlavaModel is not a decoder-only model"):
         cf.Engine(zoo.load("llava")[0].model)
+
+
+def test_dynamic_rope_is_fixed_within_the_context_and_so_stays_fused():
+    model, processor = zoo.build("llava")
+    rebuild(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 50.0})(model)
+    engine = cf.Engine(model, processor)
+    assert engine.runner == "fused" and answer(engine)

@@ -3,6 +3,8 @@
 
     out[t] = softmax(scale · q[t] · Kᵀ) · V        over the slots table[rows[t], : indices[t] + 1]
 
+`lasts` lets a token see further, and a window hides the keys that lie too far before it.
+
 The grid is (tokens, KV heads, splits), whatever the context length: split s takes every `splits`-th block
 of the context. Adjacent tokens form tiles. Within a tile, the first token of each branch works for all of
 that branch's tokens and all the query heads of its group, and the others' programs return at once; so a
@@ -46,10 +48,10 @@ def _token(chosen, position, present):
 
 @triton.jit(do_not_specialize=["count", "slots", "longest"])
 def _attend(
-    qkv, keys, values, table, rows, indices, chosen, images, gains, means, sums, moments, out,
+    qkv, keys, values, table, rows, indices, lasts, chosen, images, gains, means, sums, moments, out,
     scale, count, slots, longest,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
-    QUERIES: tl.constexpr, BLOCK: tl.constexpr, CHANNELS: tl.constexpr,
+    QUERIES: tl.constexpr, BLOCK: tl.constexpr, CHANNELS: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     me, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     TILE: tl.constexpr = QUERIES // GROUP
@@ -62,6 +64,12 @@ def _attend(
     last = tl.where(mine, tl.load(indices + token, present, 0), -1)
     if tl.min(tl.where(mine, position, me)) < me:
         return
+    begin = 0
+    if WINDOW:
+        first = last + 1 - WINDOW
+        begin = tl.maximum(tl.min(tl.where(mine, first, longest)), 0) // BLOCK * BLOCK
+    if lasts is not None:
+        last = tl.where(mine, tl.load(lasts + token, present, 0), -1)
 
     head = kv_head * GROUP + query % GROUP
     channel = tl.arange(0, CHANNELS)[None, :]
@@ -82,7 +90,7 @@ def _attend(
     peak = tl.full((QUERIES,), -1e38, tl.float32)
     mass = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, CHANNELS), tl.float32)
-    for start in dynamic_range(split * BLOCK, length, SPLITS * BLOCK):
+    for start in dynamic_range(begin + split * BLOCK, length, SPLITS * BLOCK):
         index = start + tl.arange(0, BLOCK)
         at = ((first_slot + tl.load(table + index, index < length, 0)) * DIM)[:, None] + channel
         # Masked loads, since a weight of 0 would not hide the NaN that an unused slot may hold.
@@ -90,6 +98,8 @@ def _attend(
         k = tl.load(keys + at, used, 0.0)
         v = tl.load(values + at, used, 0.0)
         seen = index[None, :] <= last[:, None]
+        if WINDOW:
+            seen &= index[None, :] >= first[:, None]
         scores = dot(q, tl.trans(k)) * scale
         if gains is not None:
             image = (tl.load(images + index, index < length, 0) != 0)[None, :]
@@ -136,6 +146,8 @@ def bind_attention(
     out: Tensor,
     chosen: Tensor | None = None,
     edits: tuple[Tensor, Tensor] | None = None,
+    last: Tensor | None = None,
+    window: int | None = None,
 ) -> list[Callable[[], object]]:
     """Launches to run in order, after `bind_rotate`'s. int32 `chosen` lists the tokens; None means all.
 
@@ -161,9 +173,9 @@ def bind_attention(
         editing = (*edits, means)
     attend = partial(
         _attend[count, kv_heads, splits],
-        *(qkv, *cache, chosen, *editing, sums, moments, out),
+        *(qkv, *cache, last, chosen, *editing, sums, moments, out),
         *(scale / math.log(2), count, slots, cache.table.shape[1]),
-        *(kv_heads, group, dim, splits, queries, block, channels),
+        *(kv_heads, group, dim, splits, queries, block, channels, window or 0),
         num_warps=2 * operand_bytes,
         num_stages=3,
     )

@@ -2,7 +2,7 @@
 """A projection of a few tokens, fused with what comes before and after it.
 
     y = norm(x) · Wᵀ + b        x [T, inputs]; W is up to three weights [outputs, inputs]
-    out = y,  out += y,  or  out = silu(y_gate) · y_up
+    out = y,  out += y,  or  out = act(y_gate) · y_up
 
 An int8 W is widened in registers, and its rows' scales multiply the finished sums.
 
@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..portable import alignment, dot, narrow, widen
-from .pointwise import silu
+from .pointwise import activation
 
 Linear = tuple[Tensor, Tensor | None, Tensor | None]
 """A weight, its bias, and if the weight is int8, the scale of each of its rows."""
@@ -35,6 +35,7 @@ class Finish(StrEnum):
     STORE = "store"
     ADD = "add"
     GATE = "gate"
+    GELU_GATE = "gelu gate"
 
 
 class Tile(NamedTuple):
@@ -99,12 +100,13 @@ def _project(
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
     DOT: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
+    GATED: tl.constexpr = FINISH != "store" and FINISH != "add"
     token_blocks = tl.cdiv(tokens, TOKENS)
     block = tl.program_id(0) // token_blocks
     token = tl.program_id(0) % token_blocks * TOKENS + tl.arange(0, TOKENS)
     # Rows past the end repeat the last one, which spares the weights a mask.
     row = tl.minimum(block * ROWS + tl.arange(0, ROWS), N0 + N1 + N2 - 1)
-    if FINISH == "gate":
+    if GATED:
         part, local = row % 2, row // 2
     else:
         part = (row >= N0).to(tl.int32) + (row >= N0 + N1).to(tl.int32)
@@ -126,11 +128,11 @@ def _project(
         y += tl.load(b1 + local, part == 1, 0.0).to(tl.float32)[None, :]
     if b2 is not None:
         y += tl.load(b2 + local, part == 2, 0.0).to(tl.float32)[None, :]
-    if FINISH == "gate":
+    if GATED:
         gate, up = tl.split(tl.reshape(y, (TOKENS, ROWS // 2, 2)))
-        y = silu(gate) * up
+        y = activation(gate, FINISH == "gelu gate") * up
 
-    OUTPUTS: tl.constexpr = N0 if FINISH == "gate" else N0 + N1 + N2
+    OUTPUTS: tl.constexpr = N0 if GATED else N0 + N1 + N2
     output = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     out += token[:, None] * OUTPUTS + output
     inside = (token[:, None] < tokens) & (output < OUTPUTS)

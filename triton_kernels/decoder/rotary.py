@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """The q/k norm, RoPE and the KV write.
 
-    (low, high) = norm(head), split in halves
+    (low, high) = norm(head[order]), split in halves
     head = (low · cos − high · sin, high · cos + low · sin)
 
 qkv is [T, query heads + 2 · KV heads, head_dim]. Queries are rotated in place; keys, and values as they
@@ -44,7 +44,8 @@ def _normed(low, high, chosen, gain, eps, channel, HALF: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens", "slots", "longest"])
 def _rotate(
-    qkv, keys, values, table, rows, indices, cos, sin, q_gain, q_eps, k_gain, k_eps, tokens, slots, longest,
+    qkv, keys, values, table, rows, indices, cos, sin, q_gain, q_eps, k_gain, k_eps, order,
+    tokens, slots, longest,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK: tl.constexpr, CHANNELS: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
@@ -58,8 +59,14 @@ def _rotate(
     row = tl.load(rows + token, real, 0).to(tl.int64)
     slot = tl.load(table + row * longest + tl.load(indices + token, real, 0), real, 0)
     source = qkv + counted.to(tl.int64) * (2 * HALF)
-    low = tl.load(source + channel, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF + channel, inside, 0.0).to(tl.float32)
+    if order is None:
+        low = tl.load(source + channel, inside, 0.0).to(tl.float32)
+        high = tl.load(source + HALF + channel, inside, 0.0).to(tl.float32)
+    else:
+        low_at = tl.where(is_value, channel, tl.load(order + channel, channel < HALF, 0))
+        high_at = tl.where(is_value, HALF + channel, tl.load(order + HALF + channel, channel < HALF, 0))
+        low = tl.load(source + low_at, inside, 0.0).to(tl.float32)
+        high = tl.load(source + high_at, inside, 0.0).to(tl.float32)
     c = tl.load(cos + token * HALF + channel, inside, 0.0)
     s = tl.load(sin + token * HALF + channel, inside, 0.0)
     if q_gain is not None:
@@ -84,15 +91,16 @@ def bind_rotate(
     q_norm: tuple[Tensor, float] | None,
     k_norm: tuple[Tensor, float] | None,
     cache: Cache,
+    order: Tensor | None = None,
 ) -> Callable[[], object]:
-    """float32 cos and sin are [T, head_dim / 2], and each norm is (gain, eps)."""
+    """float32 cos and sin are [T, head_dim / 2], each norm is (gain, eps), and `order` is int32."""
     kv_heads, slots, head_dim = cache.keys.shape
     tokens, all_heads = len(qkv), qkv.shape[1] // head_dim
     channels = triton.next_power_of_2(head_dim // 2)
     block = max(1, _ELEMENTS // channels)
     return partial(
         _rotate[(triton.cdiv(tokens * all_heads, block),)],
-        *(qkv, *cache, cos, sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0))),
+        *(qkv, *cache, cos, sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)), order),
         *(tokens, slots, cache.table.shape[1], all_heads - 2 * kv_heads, kv_heads, head_dim // 2),
         *(block, channels, alignment(head_dim, qkv, cache.keys, cache.values)),
     )

@@ -53,9 +53,9 @@ class Projection:
     def _bind_library(self, x: Tensor) -> list[Callable[[], object]]:
         out = self.out
         launches: list[Callable[[], object]] = []
-        if self.finish is Finish.GATE:
+        if self.finish in (Finish.GATE, Finish.GELU_GATE):
             targets = [out, self._scratch("product", out)]
-            launches.append(bind_activate(*targets))
+            launches.append(bind_activate(out, targets[1], self.finish is Finish.GELU_GATE))
         else:
             product = out
             if self.finish is Finish.ADD or out.dtype != self.dtype:

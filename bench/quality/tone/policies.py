@@ -29,9 +29,9 @@ def with_streams(arms: Sequence[Arm], safe: Safe) -> list[Arm]:
     return distinct([arms[0], *(arm for arm in fresh if arm.role == "method"), *arms[1:], *fresh])
 
 
-def fires(item: Item, texts: Mapping[str, str], seed: int) -> dict[str, bool]:
+def fires(item: Item, texts: Mapping[str, str], seed: int, cut_off: Sequence[str] = ()) -> dict[str, bool]:
     """Whether each policy returns TPCD's answer in place of the judged one."""
-    verdicts = {f"{name} gate": gate.judge(item.task, texts) for name, gate in _GATES.items()}
+    verdicts = {f"{name} gate": gate.judge(item.task, texts, cut_off) for name, gate in _GATES.items()}
     fired = {name: isinstance(verdict, Verdict) and verdict.fired for name, verdict in verdicts.items()}
     return fired | {
         "surface gate, text only": fired["surface gate"] and item.task == "text",
@@ -60,7 +60,8 @@ def rows(run: Run, items: Sequence[Item], judged: str) -> Iterator[tuple[str, An
             for item in items:
                 own = {name: answers[item.id] for name, answers in streams.items()}
                 texts = {name: answer.text for name, answer in own.items()}
-                for policy, fired in fires(item, texts, run.settings["seed"]).items():
+                cut_off = [name for name, answer in own.items() if answer.cut_off and not answer.text]
+                for policy, fired in fires(item, texts, run.settings["seed"], cut_off).items():
                     routed.setdefault(policy, {})[item.id] = replace(
                         own["tpcd" if fired else "judged"], fired=fired
                     )

@@ -13,6 +13,7 @@ VIT = {**VISION, "image_size": 16, "patch_size": 4}
 # Images keep their aspect ratio here, and become 4 to 16 tokens.
 FLEXIBLE_VIT = {"depth": 2, "num_heads": 2, "patch_size": 4}
 FLEXIBLE_IMAGES = {"patch_size": 4, "size": {"shortest_edge": 4 * 64, "longest_edge": 16 * 64}}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CHATML = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
 
 
@@ -145,11 +146,15 @@ def qwen2_5_vl():
     return _qwen(*classes, templates.QWEN2_VL, vision, rope={"mrope_section": [2, 3, 3]})
 
 
-def qwen3_vl():
-    classes = hf.Qwen3VLConfig, hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor
+def qwen3_vl(config_class=hf.Qwen3VLConfig, **decoder):
+    classes = config_class, hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor
     vision = {**QWEN_VIT, "depth": 3, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
     rope = {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
-    return _qwen(*classes, templates.QWEN3_VL, vision, rope=rope, head_dim=16)
+    return _qwen(*classes, templates.QWEN3_VL, vision, rope=rope, head_dim=16, **decoder)
+
+
+def qwen3_vl_moe():
+    return qwen3_vl(hf.Qwen3VLMoeConfig, **EXPERTS, mlp_only_layers=[1])
 
 
 def qwen3_5():
@@ -284,10 +289,25 @@ def gemma3():
     return config, hf.Gemma3Processor(images, tokenizer, chat_template=templates.GEMMA3, image_seq_length=9)
 
 
+def mistral3(model_type="mistral", rope=None):
+    named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    tokenizer = byte_level(["[IMG]", "[IMG_BREAK]", "[IMG_END]", "[INST]", "[/INST]"], **named)
+    config = hf.Mistral3Config(
+        text_config=_decoder(tokenizer, rope, model_type=model_type, sliding_window=None, head_dim=16),
+        vision_config={"model_type": "pixtral", **VIT, "image_size": 32, "head_dim": 16},
+        image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
+        tie_word_embeddings=False,
+    )
+    images = hf.PixtralImageProcessor(size={"longest_edge": 32}, patch_size={"height": 4, "width": 4})
+    return config, hf.PixtralProcessor(
+        images, tokenizer, patch_size=4, spatial_merge_size=2, chat_template=templates.MISTRAL3
+    )
+
+
 BUILDERS = {
     builder.__name__: builder
     for builder in (
         *(llava, llava_next, llava_onevision, idefics3, smolvlm, qwen2_vl, qwen2_5_vl, qwen3_vl, internvl),
-        *(mllama, glm4v, glm4v_moe, gemma3, qwen3_5),
+        *(mllama, glm4v, glm4v_moe, gemma3, qwen3_5, qwen3_vl_moe, mistral3),
     )
 }

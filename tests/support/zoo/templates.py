@@ -111,3 +111,24 @@ GEMMA3 = _template(
     text="part.text | trim",
     opening="{{ bos_token }}",
 )
+
+# There is no generation prompt, and control tokens open and close the user's turn.
+MISTRAL3 = _template(
+    "{% if message.role == 'system' %}{{ '[SYSTEM]' + body(message) + '[/SYSTEM]' }}"
+    "{% elif message.role == 'user' %}{{ '[INST]' + body(message) + '[/INST]' }}"
+    "{% else %}{{ body(message) + eos_token }}{% endif %}",
+    "",
+    image="[IMG]",
+    opening="{{ bos_token }}",
+)
+
+# As a tokenizer's template does, it takes each message as a string.
+TEXT_ONLY = (
+    r"{% for message in messages %}"
+    r"{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '" + _CHATML_REPLY + "' }}{% endif %}"
+)
+
+
+def chatml(image):
+    return _template(_CHATML_TURN, _CHATML_REPLY, image=image)

@@ -16,7 +16,7 @@ ATTENTION_SHARPNESS = 1.3
 # as the bias that these heads lack, and keeps special tokens from being generated.
 CONSTANT = 2.0
 SILENCE = -40.0
-WRITES_RESIDUAL = re.compile(r"\.(o_proj|out_proj|down_proj)\b")
+WRITES_RESIDUAL = re.compile(r"\.(o_proj|out_proj|down_proj|fc2|w2)\b")
 
 
 @torch.no_grad()
