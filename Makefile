@@ -15,8 +15,9 @@ demo: $(VENV)/.installed
 	$(BIN)/contrafuse ask build/scene.png "Describe this image briefly." --method htdc \
 		--processor do_image_splitting=false
 
+# Tiny models gain nothing from threads, so each core gets a process.
 test: $(VENV)/.installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 
 test-targets: $(VENV)/.installed
 	$(BIN)/pytest tests/triton_kernels/every_target.py

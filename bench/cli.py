@@ -1,6 +1,8 @@
 """The `contrafuse-bench` command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
-from contrafuse.cli.console import application, launch
+import sys
+
+from contrafuse.cli.console import application, launch, note
 
 from .latency.command import drafts, kernels, latency, serve, shell, throughput
 from .quality.commands import chair, mme, pope, tone, tune
@@ -20,4 +22,10 @@ app.command()(tune)
 
 
 def main() -> None:
-    launch(app)
+    try:
+        launch(app)
+    except ModuleNotFoundError as error:
+        if error.name not in ("scipy", "inflect"):
+            raise
+        note(f"error: this benchmark needs {error.name}; in contrafuse's folder, run pip install '.[bench]'")
+        sys.exit(2)

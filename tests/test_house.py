@@ -21,7 +21,7 @@ LEVELS = [
     {"datasets", "demo"},
     {"api", "__init__"},
     {"engine"},
-    {"analysis", "loading"},
+    {"analysis", "chat_request", "loading"},
     {"runtime"},
     {"workers"},
     {"prompts"},

@@ -33,7 +33,7 @@ def calibrate(
         tasks = []
         for item in islice(rows.reader(requests, htdc, answer.system).items(requests), limit):
             if isinstance(item.task, InputError):
-                raise InputError(f"{requests}, line {item.line}: {item.task}")
+                raise InputError(f"{requests}{f', line {item.line}' if item.line else ''}: {item.task}")
             tasks.append(item.task)
     if not tasks:
         raise InputError(f"{requests} has no rows")

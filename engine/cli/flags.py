@@ -56,7 +56,15 @@ CacheBytes = Annotated[int | None, Option(min=0, help="Memory for KV and for reu
 Images = Annotated[
     Path | None, Option(help="Where relative image paths start. Default: the folder of REQUESTS.")
 ]
-PromptTemplate = Annotated[str, Option(help="Text in which {prompt} stands for the question.")]
+PromptTemplate = Annotated[str, Option(help="{prompt} stands for the question, and {name} for a field.")]
+Prompt = Annotated[str | None, Option(help="The question for a folder's images, or rows that have none.")]
+Field = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME=COLUMN", help="The column that holds the prompt, image, messages, id or candidates."
+    ),
+]
+Encoding = Annotated[str, Option(help="Of a text file without a byte-order mark.")]
 AllowUrls = Annotated[bool, Option("--allow-urls", help="Fetch images that rows give as URLs.")]
 
 

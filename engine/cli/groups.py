@@ -1,6 +1,7 @@
 """Options that travel together: declared once as a dataclass, and spread out for typer."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
@@ -96,13 +97,29 @@ class SamplingOptions:
 
 @dataclass(frozen=True)
 class RowOptions:
+    prompt: flags.Prompt = None
+    field: flags.Field = None
     images: flags.Images = None
     prompt_template: flags.PromptTemplate = "{prompt}"
+    encoding: flags.Encoding = "utf-8"
     allow_urls: flags.AllowUrls = False
 
-    def reader(self, file: Path, method: "AnyMethod", system: str | None, seed: int = 0) -> "Requests":
+    def reader(self, path: Path, method: "AnyMethod", system: str | None, **run: Any) -> "Requests":
+        """`run` holds any of the seed, the decoding and the version of the defaults."""
+        from ..datasets.columns import Columns
         from ..datasets.requests import Requests
 
+        template = self.prompt_template
+        if run.get("defaults_version") != 1:  # A shell makes it hard to type a line break.
+            template = re.sub(r"\\(\\?)n", lambda escape: "\\n" if escape[1] else "\n", template)
         return Requests(
-            self.images or file.parent, method, seed, system, self.prompt_template, self.allow_urls
+            self.images or (path if path.is_dir() else path.parent),
+            method,
+            system=system,
+            template=template,
+            allow_urls=self.allow_urls,
+            prompt=self.prompt,
+            columns=Columns.parse(self.field or ()),
+            encoding=self.encoding,
+            **run,
         )

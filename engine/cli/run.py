@@ -3,26 +3,28 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from ..datasets.results import Summary, stored_at
 from ..errors import InputError
 from . import flags
 from .console import busy, note
 from .groups import AnswerOptions, ModelOptions, RowOptions, SamplingOptions, with_groups
-
-if TYPE_CHECKING:
-    from ..datasets.results import Summary
 
 _USUAL_TRIGGER_RATE = 0.005, 0.3
 
 
 @with_groups
 def run(
-    requests: Annotated[Path, Argument(metavar="REQUESTS", help="JSON lines, a JSON array or CSV.")],
-    output: Annotated[Path, Option("--output", "-o", help="JSON lines. If it exists, the run resumes.")],
+    requests: Annotated[
+        Path, Argument(metavar="REQUESTS", help="A folder of images, JSON, CSV, Parquet or a saved dataset.")
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", help="JSON lines, or .csv. If it exists, the run resumes.")
+    ],
     *,
     rows: RowOptions,
     answer: AnswerOptions,
@@ -42,10 +44,10 @@ def run(
         int | None, Option(min=1, help="Engines under Ray. Default: one a GPU, or else one a machine.")
     ] = None,
 ) -> None:
-    """Answer every row of a file. Run it again to resume. The exit status is 1 if a row failed."""
+    """Answer every image of a folder, or row of a file. Run it again to resume."""
     if not requests.exists():
         raise InputError(f"{requests} does not exist")
-    if output.exists() and output.samefile(requests):
+    if any(own.exists() and own.samefile(requests) for own in (output, stored_at(output))):
         raise InputError(f"the output {output} is the input; name another file")
     if actors and not (ray or ray_address):
         raise InputError("--actors needs --ray or --ray-address")
@@ -55,7 +57,9 @@ def run(
 
         version = running.defaults_version(output)
         resolved = flags.parse_method(answer.method, answer.settings, version)
-    reading = rows.reader(requests, resolved, answer.system, seed)
+    reading = rows.reader(
+        requests, resolved, answer.system, seed=seed, decoding=sampling.decoding, defaults_version=version
+    )
     options = sampling.decoding.options(answer.max_new_tokens, logprobs, version)
     options |= source.prompting | flags.response_format(response_format)
     stored = {
@@ -67,6 +71,8 @@ def run(
         "seed": seed,
         "system": answer.system,
         "prompt_template": rows.prompt_template,
+        **({"prompt": rows.prompt} if rows.prompt is not None else {}),
+        **({"fields": reading.columns.mapped} if rows.field else {}),
         # From the output's folder, so that a run resumes after the whole tree has moved.
         "images": os.path.relpath(reading.images.resolve(), output.resolve().parent),
     }
@@ -84,7 +90,7 @@ def run(
     raise typer.Exit(1 if summary.errors else 0)
 
 
-def _report(summary: "Summary", output: Path, hesitates: bool) -> None:
+def _report(summary: Summary, output: Path, hesitates: bool) -> None:
     facts = [f"{summary.rows - summary.errors:,} of {summary.rows:,} rows answered in {output}"]
     if summary.cut_off:
         facts.append(f"{summary.cut_off:,} cut off by --max-new-tokens")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ..decoding import GREEDY
 from ..errors import InputError
 from ..server.settings import Access, Defaults
 from . import flags
@@ -61,8 +62,12 @@ def serve(
 
         name = name or (Path(source.model).resolve().name if Path(source.model).is_dir() else source.model)
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        options = {"max_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, **sampling}
-        defaults = Defaults(name, flags.parse_method(method, settings), options, system, source.prompting)
+        options = {
+            **GREEDY.options(max_new_tokens),
+            "repetition_penalty": repetition_penalty,
+            **source.prompting,
+        }
+        defaults = Defaults(name, flags.parse_method(method, settings), options, sampling, system)
     engine = source.load(max_batch=max_batch, cache_bytes=cache_bytes)
     with busy("Warming up"):
         service = Service(engine, defaults, access.image_hosts, max_batch, max_queue)

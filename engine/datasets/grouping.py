@@ -28,4 +28,4 @@ def by_image(tasks: Iterable[tuple[int, Task, int]]) -> Iterator[Group]:
 
 
 def _images(task: Task) -> tuple[Hashable, ...]:
-    return tuple(os.fspath(s) if isinstance(s, str | os.PathLike) else id(s) for s in sources(task))
+    return tuple(os.fspath(s) if isinstance(s, str | bytes | os.PathLike) else id(s) for s in sources(task))

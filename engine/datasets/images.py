@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..engine import Task
 from ..errors import InputError
-from ..prompts.images import ImageSource, is_url
+from ..prompts.images import ImageSource, is_inline, is_url
 from ..prompts.messages import normalize
 
 _REMEMBERED_FILES = 2**14
@@ -31,7 +31,7 @@ class Digests:
         """The digest of each of the task's images, or None for one that is not a readable file."""
         return [
             self._of_file(Path(source))
-            if isinstance(source, str | os.PathLike) and not is_url(source)
+            if isinstance(source, str | os.PathLike) and not (is_url(source) or is_inline(source))
             else None
             for source in sources(task)
         ]

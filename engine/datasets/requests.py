@@ -2,22 +2,27 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..decoding import GREEDY, Decoding
 from ..engine import Task
 from ..errors import InputError
-from ..methods.registry import MethodLike
+from ..methods.defaults import DEFAULTS_VERSION
+from ..methods.registry import MethodLike, resolve
 from ..prompts import messages as chat
-from ..prompts.images import is_url
+from ..prompts.images import is_inline, is_url, plain_source
+from . import conversations
+from .arrow import arrow_files, arrow_rows
+from .blobs import without_blobs
+from .columns import PLACEHOLDER, Columns, MissingFieldError, filled, named_in
+from .conversations import MARK, structured
+from .folders import image_rows
 from .rows import Row, read_rows
 
-PLACEHOLDER = "{prompt}"
-_ROLES = "system", "developer", "user", "assistant", "tool"
-_LLAVA_IMAGE_TOKENS = re.compile(r"\A(?:<image>\s*)+|<image>\Z")
+__all__ = ["PLACEHOLDER", "Item", "Requests", "row_seed"]
 
 
 class Item(NamedTuple):
@@ -47,117 +52,156 @@ class Requests:
     system: str | None = None
     """The system message for rows that have none of their own."""
     template: str = PLACEHOLDER
-    """`{prompt}` stands for the row's question. Every other brace is text."""
+    """`{prompt}` stands for the row's question, and `{name}` for any of its fields."""
     allow_urls: bool = False
+    prompt: str | None = None
+    """The question for rows that have none."""
+    columns: Columns = field(default_factory=Columns)
+    encoding: str = "utf-8"
+    decoding: Decoding = GREEDY
+    """The run's, which a row in OpenAI's batch format starts from."""
+    defaults_version: int = DEFAULTS_VERSION
+    """A run of version 1 goes on as it began: with its images first and in its output, and braces as text."""
 
     def __post_init__(self) -> None:
-        if PLACEHOLDER not in self.template:
-            raise InputError(f"the prompt template {self.template!r} must contain {PLACEHOLDER}")
+        if not named_in(self.template):
+            raise InputError(
+                f"the prompt template {self.template!r} must contain {PLACEHOLDER}, or a {{field}}"
+            )
         if not self.images.is_dir():
             raise InputError(f"the image folder {self.images} does not exist")
 
     def items(self, path: Path) -> Iterator[Item]:
-        """Each row of the file with its task, or with the reason why it has none."""
-        for row in read_rows(path):
+        """Each row of a file or folder with its task, or with the reason why it has none.
+
+        If every row lacks a field that it needs, the fault is the command's, and is raised after the last.
+        """
+        missing: MissingFieldError | None = None
+        all_missing = True
+        for row in self._rows(path):
             try:
-                yield Item(row.fields, self.task(row), row.line)
+                item = Item(self._stored(row), self.task(row), row.line)
             except InputError as error:
-                yield Item(row.fields, error, row.line)
+                item = Item(self._stored(row), error, row.line)
+            all_missing &= isinstance(item.task, MissingFieldError)
+            missing = missing or (item.task if isinstance(item.task, MissingFieldError) else None)
+            yield item
+        if missing and all_missing:
+            raise InputError(f"{path}: no row can be answered, as {missing}")
 
     def task(self, row: Row) -> Task:
         """Raises `InputError` for a faulty row or a missing image. No image is opened."""
         if row.fault:
             raise InputError(row.fault)
-        conversation = _conversation(row)
+        body = structured(row.get("body")) if self.columns.get(row, "messages") is None else None
+        if isinstance(body, Mapping) and "messages" in body:
+            return self._batch_task(row, body)
+        return self._task(row, *self._conversation(row))
+
+    def _rows(self, path: Path) -> Iterator[Row]:
+        if files := arrow_files(path):
+            return arrow_rows(files)
+        if path.is_dir():
+            return image_rows(path)
+        return read_rows(path, self.encoding, [*self.columns.mapped.values(), *named_in(self.template)])
+
+    def _stored(self, row: Row) -> Mapping[str, Any]:
+        return row.fields if row.image or self.defaults_version == 1 else without_blobs(row.fields)  # type: ignore[no-any-return]
+
+    def _conversation(self, row: Row) -> tuple[list[chat.Message], bool]:
+        """Returns the row's messages, and whether the template has yet to be applied to them."""
+        get = self.columns.get
+        images = row.image or structured(get(row, "image"))
+        listed = [] if images is None else images if isinstance(images, list) else [images]
+        listed = [source for source in map(plain_source, listed) if source is not None]
+        prompt = get(row, "prompt", fallback=False)
+        if (messages := get(row, "messages", fallback=prompt is None)) is not None:
+            return conversations.from_messages(structured(messages), listed, prompt), True
+        prompt = next((own for own in (get(row, "prompt"), self.prompt) if own is not None), None)
+        if prompt is None and PLACEHOLDER in self.template:
+            way_out = "give --prompt TEXT" + (
+                "" if row.image else ", or name its column with --field prompt=COLUMN"
+            )
+            raise MissingFieldError.of(row, "'prompt', 'text', 'question' or 'messages'", way_out)
+        if not isinstance(prompt, str | None):
+            raise InputError(f"the prompt must be text, not {json.dumps(without_blobs(prompt))[:40]}")
+        # A misnamed column would otherwise give answers that never saw an image.
+        if not (listed or images == [] or "image" in self.columns.mapped):
+            way_out = "name its column with --field image=COLUMN, or pass --field image= for text alone"
+            raise MissingFieldError.of(row, "'image', or [] for none", way_out)
+        if self.defaults_version == 1:
+            parts = [{**chat.IMAGE, "image": image} for image in listed]
+            return [
+                chat.turn("user", *parts, chat.text(conversations.without_edge_marks(prompt or "")))
+            ], True
+        if prompt is not None and PLACEHOLDER in self.template and MARK not in self.template:
+            return conversations.from_prompt(prompt, listed), True
+        return conversations.from_prompt(filled(self.template, row, prompt), listed), False
+
+    def _task(self, row: Row, conversation: list[chat.Message], templated: bool) -> Task:
         messages, sources = chat.normalize(conversation, str)
-        row_id = row.get("question_id") if row.get("id") is None else row.get("id")
-        names = [str(name).strip() for name in (row_id, *sources)]
-        seed = row_seed(self.seed, names, messages)
-        if self.template != PLACEHOLDER:
+        named = (
+            [row.fields["image"]]
+            if row.image
+            else [without_blobs(s) if isinstance(s, bytes) else s for s in sources]
+        )
+        seed = row_seed(
+            self.seed, [str(name).strip() for name in (self.columns.get(row, "id"), *named)], messages
+        )
+        if templated and self.template != PLACEHOLDER:
             at, run = chat.find_query(messages)
             query = "".join(part["text"] for part in messages[at]["content"][run])
-            messages = chat.with_query(messages, self.template.replace(PLACEHOLDER, query))
+            first = self.defaults_version == 1
+            messages = chat.with_query(
+                messages,
+                self.template.replace(PLACEHOLDER, query) if first else filled(self.template, row, query),
+            )
         if self.system and all(message["role"] != "system" for message in messages):
             messages = chat.with_system(messages, self.system)
         images = zip(sources, chat.image_options(conversation), strict=True)
         located = iter([{**chat.IMAGE, "image": self._locate(source), **own} for source, own in images])
         for message in messages:
             message["content"] = [next(located) if p == chat.IMAGE else p for p in message["content"]]
-        return Task(messages, self.method, seed, _candidates(row), fields=row.fields)
+        candidates = structured(self.columns.get(row, "candidates"))
+        if isinstance(candidates, str):
+            candidates = [name.strip() for name in candidates.split("|")]
+        return Task(messages, self.method, seed, candidates, fields=self._stored(row))
 
-    def _locate(self, source: object) -> Path | str:
-        if not isinstance(source, str):
-            raise InputError(f"an image must be a path or a URL, not {json.dumps(source)[:40]}")
-        source = source.strip()
-        if is_url(source):
-            if not self.allow_urls and not source.startswith("data:"):
+    def _batch_task(self, row: Row, body: Mapping[str, Any]) -> Task:
+        from ..chat_request import ChatRequest
+
+        request = ChatRequest.of(body)
+        if request.n > 1 or any(image.detail == "low" for image in request.images()):
+            raise InputError("a row gets one answer, from whole images; drop its 'n' and 'detail'")
+        task = self._task(row, request.conversation(image.url for image in request.images()), True)
+        method = (
+            request.method_from(resolve(self.method))
+            if request.method or request.method_params
+            else self.method
+        )
+        seed = task.seed if request.seed is None else request.seed % 2**63
+        return Task(
+            task.messages, method, seed, options=request.options(vars(self.decoding)), fields=task.fields
+        )
+
+    def _locate(self, source: object) -> Path | str | bytes:
+        if isinstance(source, str):
+            source = plain_source(source.strip())
+        if isinstance(source, bytes | str) and is_inline(source):
+            return source
+        if not isinstance(source, str | Path):
+            raise InputError(
+                f"an image must be a path or a URL, not {json.dumps(without_blobs(source))[:40]}"
+            )
+        if isinstance(source, str) and is_url(source):
+            if not self.allow_urls:
                 raise InputError(f"the image {source[:200]!r} is a URL; pass --allow-urls to fetch it")
             return source
         path = (self.images / source).absolute()
         try:
             found = path.is_file()
         except OSError as error:
-            raise InputError(f"cannot read the image {source[:200]!r}: {error.strerror}") from None
+            raise InputError(f"cannot read the image {str(source)[:80]!r}: {error.strerror}") from None
         if not found:
-            raise InputError(f"there is no image file {str(path)!r}; correct the row, or --images")
+            raise InputError(f"there is no image file {str(path)[:400]!r}; correct the row, or --images")
         return path
-
-
-def _conversation(row: Row) -> object:
-    prompt, images = row.get("prompt", "text", "question"), row.get("image", "images")
-    if (messages := row.get("messages")) is not None:
-        messages = _structured(messages)
-        _check_messages(messages, prompt, images)
-        return messages
-    has = f"it has {', '.join(map(repr, row.fields))[:200] or 'no fields'}"
-    if prompt is None:
-        raise InputError(f"the row needs a value for 'prompt', 'text', 'question' or 'messages'; {has}")
-    if not isinstance(prompt, str):
-        raise InputError(f"the prompt must be text, not {json.dumps(prompt)[:40]}")
-    if images is None:  # or a misnamed column would give answers that never saw an image
-        raise InputError(f"the row needs a value for 'image', or [] for none; {has}")
-    parts = [{**chat.IMAGE, "image": image} for image in _listed(images)]
-    return [chat.turn("user", *parts, chat.text(_question(prompt)))]
-
-
-def _check_messages(messages: object, prompt: Any, images: Any) -> None:
-    """Refuses an unknown role, which a template may skip, and a question or image that the messages lack."""
-    turns, sources = chat.normalize(messages, str)
-    for number, turn in enumerate(turns, 1):
-        if turn["role"] not in _ROLES:
-            raise InputError(f"message {number} has the role {turn['role'][:40]!r}; use {', '.join(_ROLES)}")
-    if images and any(image not in sources for image in _listed(images)):
-        raise InputError(
-            "the row has an 'image' beside its 'messages', which lack it; "
-            "put it in a message's content, or rename the field"
-        )
-    texts = [part.get("text", "") for turn in turns for part in turn["content"]]
-    if prompt is not None and not any(_question(str(prompt)) in text for text in texts):
-        raise InputError(
-            "the row has a 'prompt', 'text' or 'question' beside its 'messages', which lack it; "
-            "put it in a message's content, or rename the field"
-        )
-
-
-def _question(prompt: str) -> str:
-    return _LLAVA_IMAGE_TOKENS.sub("", prompt.strip()).strip()
-
-
-def _listed(images: Any) -> list[Any]:
-    images = _structured(images)
-    return images if isinstance(images, list) else [images]
-
-
-def _candidates(row: Row) -> Any:
-    candidates = _structured(row.get("candidates"))
-    return [name.strip() for name in candidates.split("|")] if isinstance(candidates, str) else candidates
-
-
-def _structured(value: Any) -> Any:
-    """Parses text that looks like a JSON list or object, which is how a CSV cell gives one."""
-    if isinstance(value, str) and re.match(r'\s*[\[{]\s*["{\]]', value):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            raise InputError(f"{value[:40]!r} starts like JSON, but is not valid JSON") from None
-    return value

@@ -60,7 +60,7 @@ class Manifest:
 
     @staticmethod
     def path(output: Path) -> Path:
-        return beside(output, "run.json")
+        return beside(stored_at(output), "run.json")
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode() + b"\n"
@@ -109,9 +109,20 @@ def beside(output: Path, suffix: str) -> Path:
     return output.with_name(f"{output.name}.{suffix}")
 
 
+def stored_at(output: Path) -> Path:
+    """Returns the file of a run's rows. A CSV is made from one beside it, unless it is itself such a file."""
+    if output.suffix.lower() != ".csv":
+        return output
+    if output.is_file() and beside(output, "run.json").exists():
+        with output.open("rb") as file:
+            if file.read(1) in (b"", b"{"):
+                return output
+    return beside(output, "jsonl")
+
+
 def read_results(output: Path) -> Iterator[Saved]:
     """The rows written so far, in input order. A torn last line is not one; `Manifest.rows` is the total."""
-    with output.open("rb") as file:
+    with stored_at(output).open("rb") as file:
         for number, line in enumerate(file, 1):
             if row := Saved.decode(line):
                 yield row

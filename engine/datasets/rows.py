@@ -4,9 +4,9 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,17 +20,31 @@ _CHUNK = 2**16
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
 _SPACE = re.compile(r"\s*")
 _DELIMITERS = ",;\t|"
+_COLUMNS = ("prompt", "text", "question", "query", "image", "images", "messages", "id", "question_id")
+_TITLE_LINES = 10
+_OTHER_ENCODING = "save it in UTF-8, or name its encoding, as in --encoding cp1252"
 _HOW_TO_QUOTE = 'put a cell that has a " in double quotes and write that " twice'
 
 
 @dataclass(frozen=True)
 class Row:
-    line: int
-    """The line on which the row starts, counted from 1."""
+    line: int | None
+    """The line on which the row starts, counted from 1, if it is in a text file."""
     fields: Mapping[str, Any]
     """The names and values as the file has them. A CSV cell is always text."""
     fault: str | None = None
     """Why this row could not be read. The rows after it are unaffected."""
+    image: Path | None = None
+    """The file that the row stands for, in a folder of images."""
+
+    def has(self, column: str) -> bool:
+        return any(name.strip().lower() == column.strip().lower() for name in self.fields)
+
+    def named(self, column: str) -> Any:
+        """As `get`, but a column of exactly this name goes before one that differs in case."""
+        if column not in self.fields:
+            return self.get(column.strip().lower())
+        return None if _trimmed(self.fields[column]) == "" else self.fields[column]
 
     def get(self, *names: str) -> Any:
         """The value of the field that goes by these lower-case names, or None if it is missing or blank.
@@ -51,22 +65,35 @@ class Row:
         return given[0][1] if given else None
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """Every row that is not blank. A fault after which no row can be trusted raises `InputError`."""
+def read_rows(path: Path, encoding: str = "utf-8", columns: Collection[str] = ()) -> Iterator[Row]:
+    """Every row that is not blank. A fault after which no row can be trusted raises `InputError`.
+
+    A byte-order mark overrides `encoding`. `columns` are further names that tell a CSV's header from a title.
+    """
     if not path.is_file():
         raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        start = file.read(_CHUNK).lstrip()
-        file.seek(0)
+    with path.open("rb") as raw:
+        marked = json.detect_encoding(raw.read(4))
+    try:
+        file = path.open(encoding=encoding if marked == "utf-8" else marked, errors="surrogateescape")
+    except LookupError:
+        raise InputError(
+            f"--encoding: {encoding!r} is not a text encoding; try cp1252, gbk or shift_jis"
+        ) from None
+    with file:
         try:
+            start = file.read(_CHUNK).lstrip()
+            file.seek(0)
             if re.match(r'\[|\{\s*\n\s*"', start):
                 yield from _JsonStream(file).rows()
             elif re.search(r'\A\{|\A.*\n\s*\{\s*"', start):  # the first line may be the broken one
                 yield from _json_lines(file)
             else:
-                yield from _table(file)
+                yield from _table(file, {*_COLUMNS, *(column.lower() for column in columns if column)})
         except InputError as error:
             raise InputError(f"{path}, {error}") from None
+        except UnicodeError:
+            raise InputError(f"{path} is not text in {file.encoding}; {_OTHER_ENCODING}") from None
 
 
 def _trimmed(value: Any) -> Any:
@@ -76,7 +103,7 @@ def _trimmed(value: Any) -> Any:
 def _checked(text: str, line: int) -> str:
     if stray := _NOT_TEXT.search(text):
         line += text.count("\n", 0, stray.start())
-        raise InputError(f"line {line}: not UTF-8 text, or has a NUL; save it as JSON lines or CSV in UTF-8")
+        raise InputError(f"line {line}: not UTF-8 text, or has a NUL; {_OTHER_ENCODING}")
     _check_size(len(text.encode()), line)
     return text
 
@@ -175,8 +202,8 @@ class _JsonStream:
         return bool(more)
 
 
-def _table(file: TextIO) -> Iterator[Row]:
-    records = _records(file)
+def _table(file: TextIO, columns: set[str]) -> Iterator[Row]:
+    records = _records(_from_header(_lines(file), columns))
     line, header = next(records, (1, []))
     names = Counter(name.strip().lower() for name in header if name.strip())
     if twice := [name for name, count in names.items() if count > 1]:
@@ -199,8 +226,23 @@ def _table(file: TextIO) -> Iterator[Row]:
         yield Row(line, fields, fault)
 
 
-def _records(file: TextIO) -> Iterator[tuple[int, list[str]]]:
-    lines = _lines(file)
+def _from_header(lines: Iterator[tuple[int, str]], columns: set[str]) -> Iterator[tuple[int, str]]:
+    """Drops a title: what stands above the line with the most known columns, in fewer cells or one."""
+    top = list(islice(lines, _TITLE_LINES))
+    header = most = widest = 0
+    for at, (_, text) in enumerate(top):
+        if text.startswith("sep="):
+            break
+        cells = [
+            name for cell in text.split(max(_DELIMITERS, key=text.count)) if (name := cell.strip('" \n'))
+        ]
+        if (known := len(columns & set(map(str.lower, cells)))) > most and widest < max(len(cells), 2):
+            header, most = at, known
+        widest = max(widest, len(cells))
+    return chain(top[header:], lines)
+
+
+def _records(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
     line, first = next(((n, text) for n, text in lines if text.strip(f'{_DELIMITERS}" \n')), (1, ""))
     delimiter = max(_DELIMITERS, key=first.count)
     if re.fullmatch(r"sep=.\n", first):  # Excel's hint

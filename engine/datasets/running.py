@@ -15,9 +15,10 @@ from ..methods.code_digest import CODE_KEY
 from ..methods.defaults import DEFAULTS_VERSION, completed, with_defaults
 from ..methods.registry import METHODS, resolve
 from ..methods.tuned import Tuned
+from . import spreadsheet
 from .answers import Answer, Answerer, Answering, Group, result_of
 from .grouping import by_image
-from .images import Digests
+from .images import Digests, sources
 from .progress import progress
 from .requests import Item
 from .results import KEY, Manifest, Saved, Summary, read_results
@@ -44,7 +45,7 @@ def run(
     retry_errors: bool = False,
     label: str | None = "Answering",
 ) -> Summary:
-    """Writes each item's fields and its `contrafuse` object to `output`, as JSON lines in input order.
+    """Writes each item's fields and its `contrafuse` object to `output`, as JSON lines or CSV, in order.
 
     Run again, it does only what is missing. It raises `InputError` if the settings, the options, the fields,
     an answered row's image files or the weights differ from the saved run's, or if another run holds the
@@ -81,10 +82,12 @@ def run_with(
 ) -> Summary:
     """`run`, with something else than one engine in this process to do the answering."""
     with Store.locked(output) as store:
+        spreadsheet.require_untouched(output)
         session = _Run(store, items, output, retry_errors)
         session.open(json.loads(json.dumps(settings)))
-        session.complete(answerer, label)
-        store.finish()
+        with spreadsheet.exported(output):
+            session.complete(answerer, label)
+            store.finish()
         return Summary.of(read_results(output))
 
 
@@ -180,7 +183,10 @@ class _Run:
                 if isinstance(item.task, Exception):
                     self._save(index, result_of(item.task))
                 else:
-                    yield index, self._with_run_defaults(item.task), len(fields)
+                    inline = sum(
+                        len(source) for source in sources(item.task) if isinstance(source, str | bytes)
+                    )
+                    yield index, self._with_run_defaults(item.task), len(fields) + inline
 
     def _with_run_defaults(self, task: Task) -> Task:
         assert self._store.manifest

@@ -13,14 +13,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..errors import InputError
-from .results import Manifest, Saved, beside, read_results
+from .results import Manifest, Saved, beside, read_results, stored_at
 
 _JOURNAL_BYTES = 2**20
 
 
 def stored_manifest(output: Path) -> Manifest | None:
     """The manifest of the run at `output`, or None if nothing is saved there."""
-    begun = output.is_file() and (output.stat().st_size or beside(output, "journal").exists())
+    rows = stored_at(output)
+    begun = output.is_file() and rows.is_file() and (rows.stat().st_size or beside(rows, "journal").exists())
     return Manifest.read(output) if begun else None
 
 
@@ -28,7 +29,9 @@ class Store:
     """An output file with its manifest and journal. No file changes until `start` or `resume` is called."""
 
     def __init__(self, output: Path) -> None:
-        self._output, self._journal = output.resolve(), beside(output, "journal")
+        self._output, self._journal = stored_at(output).resolve(), beside(stored_at(output), "journal")
+        if stored_at(output) != output and self._output.exists() and self._output.stat().st_size:
+            Manifest.read(output)  # It refuses a file of that name that is not ours to replace.
         self._written = 0
         self._offsets: dict[int, int] = {}
         """Where each row that is still to reach the output starts in the journal, by its index."""
@@ -47,7 +50,7 @@ class Store:
         if output.exists() and not output.is_file():
             raise InputError(f"the output {output} is not a regular file; name a file that can be resumed")
         try:
-            lock = FileLock(beside(output, "lock"), blocking=False).acquire()
+            lock = FileLock(beside(stored_at(output), "lock"), blocking=False).acquire()
         except Timeout:
             raise InputError(
                 f"another run is writing {output}; wait for it, or name another output"

@@ -1,6 +1,7 @@
 """Answers a run's rows on Ray Data, with one engine an actor. Only the driver touches the output."""
 
 import pickle
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,11 @@ from .ray_session import connected
 
 _SHARD_ROWS = 128
 _RETRIES = 3
-"""Of a shard whose actor dies. Ray Data's default is no limit, so a shard that kills it would never end."""
+"""Of a shard whose actor dies. Ray Data sets no limit, so a shard that kills it would never end."""
+_DYING = (
+    "Ray's actors keep dying, as they do when memory runs out; the saved rows are safe, so "
+    "resume with a lower --max-batch or --actors, or without Ray to see the cause"
+)
 
 
 @dataclass(frozen=True)
@@ -40,29 +45,26 @@ class Actors:
             # The object store spills to disk, so the driver does not hold the tasks.
             blocks = [ray.put(pyarrow.table({"shard": [pickle.dumps(s)]})) for s in _shards(groups, count)]
             model = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
+            attempts = ray.remote(num_cpus=0)(_Attempts).remote()
             answered = ray.data.from_arrow_refs(blocks).map_batches(
                 _Actor,
-                fn_constructor_args=(model, self.loading, self.options, cpus),
+                fn_constructor_args=(model, self.loading, self.options, cpus, attempts),
                 batch_size=1,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=min(count, len(blocks))),
                 num_cpus=cpus,
                 num_gpus=gpus,
-                max_task_retries=_RETRIES,
             )
             try:
                 for batch in answered.iter_batches(
                     batch_size=None, batch_format="pyarrow", prefetch_batches=0
                 ):
                     for outcome in map(pickle.loads, batch["answers"].to_pylist()):
-                        if isinstance(outcome, InputError):
+                        if isinstance(outcome, Exception):
                             raise outcome
                         yield from outcome
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-                raise ChildProcessError(
-                    "Ray's actors keep dying, as they do when memory runs out; the saved rows are safe, so "
-                    "resume with a lower --max-batch or --actors, or without Ray to see the cause"
-                ) from error
+                raise ChildProcessError(_DYING) from error
             except ray.exceptions.RayError as error:
                 cause = str(error).strip().rpartition("\n")[2]
                 raise ChildProcessError(f"Ray gave up ({cause}); the same command resumes") from error
@@ -97,20 +99,36 @@ def _shards(groups: Iterable[Group], actors: int) -> Iterator[list[Group]]:
         yield shard
 
 
+class _Attempts:
+    """Counts how often each shard has been begun, in a process that outlives the engines'."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
+
+    def count(self, first_row: int) -> int:
+        self._counts[first_row] += 1
+        return self._counts[first_row]
+
+
 class _Actor:
     def __init__(
-        self, model: str, loading: Mapping[str, Any], options: Mapping[str, Any], cores: int
+        self, model: str, loading: Mapping[str, Any], options: Mapping[str, Any], cores: int, attempts: Any
     ) -> None:
         torch.set_num_threads(cores)
         logging.disable_progress_bar()
         self._model, self._loading, self._options = model, loading, options
+        self._attempts = attempts
         self._answering: Answering | None = None
 
     def __call__(self, batch: Any) -> dict[str, list[bytes]]:
         return {"answers": [pickle.dumps(self._answer(pickle.loads(s))) for s in batch["shard"].to_pylist()]}
 
-    def _answer(self, shard: list[Group]) -> list[Answer] | InputError:
+    def _answer(self, shard: list[Group]) -> list[Answer] | Exception:
         """A fault in the settings travels as a value, so that the user gets its one line and no retries."""
+        import ray
+
+        if ray.get(self._attempts.count.remote(shard[0][0][0])) > 1 + _RETRIES:
+            return ChildProcessError(_DYING)
         try:
             if self._answering is None:
                 engine = Engine.from_pretrained(self._model, frozen=True, **self._loading)

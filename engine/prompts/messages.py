@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import InputError
-from .images import ImageSource
+from .images import ImageSource, plain_source
 
 Part = dict[str, Any]
 Message = dict[str, Any]
@@ -17,7 +17,7 @@ PIXEL_BOUNDS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 """An image part may carry these options. Each stands for an entry of the image processor's `size`."""
 
 _IMAGE_TYPES = ("image", "image_url")
-_SOURCE_KEYS = ("image", "path", "url", "image_url", "base64")
+SOURCE_KEYS = ("image", "path", "url", "image_url", "base64", "bytes")
 
 
 def text(words: str) -> Part:
@@ -88,14 +88,15 @@ def _check_text(words: str, number: int) -> None:
 
 
 def _image_source(part: Mapping[str, Any], number: int) -> Any:
-    _check_keys(part, ("type", *_SOURCE_KEYS, *PIXEL_BOUNDS), number)
+    _check_keys(part, ("type", *SOURCE_KEYS, *PIXEL_BOUNDS), number)
     for name in PIXEL_BOUNDS:
         if (bound := part.get(name)) is not None and (type(bound) is not int or bound < 1):
             raise InputError(f"message {number}: {name!r} must be a positive integer, not {bound!r}")
-    keys = [key for key in _SOURCE_KEYS if part.get(key) is not None]
+    keys = [key for key in SOURCE_KEYS if part.get(key) is not None]
+    keys = ["bytes"] if keys == ["path", "bytes"] else keys  # A dataset keeps the file's name beside them.
     if len(keys) > 1:
         raise InputError(f"message {number}: an image part has both {keys[0]!r} and {keys[1]!r}; keep one")
-    source = part[keys[0]] if keys else None
+    source = plain_source(part[keys[0]]) if keys else None
     if isinstance(source, Mapping):
         _check_keys(source, ("url",), number)
         source = source.get("url")

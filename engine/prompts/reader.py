@@ -18,7 +18,7 @@ from ..lru import LRU
 from .batch import split
 from .codec import ESCAPE, Codec
 from .expansion import Expansion
-from .images import is_url, load_image, load_images
+from .images import is_inline, is_url, load_image, load_images
 from .messages import Message, image_options, normalize, without_empty_keys
 from .options import check_scale, processor_options, truncation_length
 from .parser import Parser
@@ -80,7 +80,11 @@ class Reader:
     def check(self, messages: object) -> None:
         """Refuses malformed messages and missing files, without decoding any image."""
         for source in normalize(messages, str)[1]:
-            if isinstance(source, os.PathLike | str) and not is_url(source) and not os.path.isfile(source):  # noqa: PTH113
+            if (
+                isinstance(source, os.PathLike | str)
+                and not (is_url(source) or is_inline(source))
+                and not os.path.isfile(source)  # noqa: PTH113 (it never raises)
+            ):
                 load_image(source)
 
     def load(self, messages: object, processor_kwargs: Mapping[str, Any]) -> Loaded:

@@ -1,6 +1,7 @@
 """The job that generates text."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from .processing import pick_tokens
 from .reply import FinishReason, Reply
 from .request import Request
 from .sampling_params import SamplingParams
+from .stops import StrippedText
 from .warpers import Warped
 
 
@@ -67,6 +69,7 @@ class Generation(Job):
             max_new = min(self.params.max_new_tokens, *map(limits.check, prompts))
             self.requests.append(Request(plan, prompts, max_new, seed, began, usage))
         self._texts = {r: Detokenizer(options.tokenizer, r.main.prompt.ids) for r in self.requests}
+        self._stops = {request: StrippedText(options.stops) for request in self.requests if options.stops}
         if options.schema:
             grammar = Grammar.compile(options.schema, options.tokenizer, limits.vocabulary, self.params.eos)
             for request, texts in self._texts.items():
@@ -142,6 +145,9 @@ class Generation(Job):
                 "stop" if request in stopped or decision.token in self.params.eos else reason
             )
             spelling = self._texts[request].add(decision.token, last=bool(request.finish_reason))
+            if stops := self._stops.get(request):
+                stops.add(spelling.text, last=bool(request.finish_reason))
+                request.finish_reason = "stop" if stops.stopped else request.finish_reason
             step = request.append(spelling, self.params.logprobs)
             if self.on_step:
                 self.notify(partial(self.on_step, step))
@@ -153,7 +159,9 @@ class Generation(Job):
             self.finished = not running
 
     def result(self) -> list[Reply]:
-        return [request.reply(texts) for request, texts in self._texts.items()]
+        replies = {request: request.reply(texts) for request, texts in self._texts.items()}
+        cut = {request: replace(replies[request], text=stops.given) for request, stops in self._stops.items()}
+        return list((replies | cut).values())
 
     def _stream_and_check_criteria(self, tokens: dict[Request, int]) -> list[Request]:
         """Shows the step's tokens to the caller's code, and returns the requests that its criteria stop."""

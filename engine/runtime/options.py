@@ -24,7 +24,7 @@ from .reply import Step
 MAX_LOGPROBS = 20
 OWN_OPTIONS = (
     *("on_step", "logprobs", "response_format", "use_model_defaults"),
-    *("presence_penalty", "frequency_penalty", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "logit_bias", "stop"),
 )
 """Those that `model.generate` lacks."""
 CONFIG_FIELDS = [name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))]
@@ -71,6 +71,7 @@ class GenerationOptions:
         ):
             raise InputError(f"logprobs must be an integer from 0 to {MAX_LOGPROBS}, not {self.logprobs!r}")
         self.schema = schema_of(arguments.pop("response_format", None))
+        self.stops = _stops(arguments.pop("stop", None))
         self.penalties = Penalties.take(arguments, vocabulary_size(model))
         self.callbacks = {name: value for name in _CALLBACKS if (value := arguments.pop(name, None))}
         """The caller's own code. It expects to see the whole batch at every step."""
@@ -143,6 +144,8 @@ class GenerationOptions:
         if self.config.num_beams > 1 and (self.config.do_sample or "streamer" in self.callbacks):
             other = "do_sample=True" if self.config.do_sample else "a streamer"
             raise InputError(f"num_beams={self.config.num_beams} cannot be combined with {other}")
+        if self.config.num_beams > 1 and self.stops:
+            raise InputError("stop cannot be combined with num_beams; use stop_strings")
         for name in ("length_penalty", "early_stopping") if self.config.num_beams == 1 else ():
             if self._passed.get(name) not in (None, _NEUTRAL[name]):
                 raise InputError(f"{name} takes effect only with num_beams above 1")
@@ -162,6 +165,13 @@ class GenerationOptions:
 
 def image_inputs(model: Any) -> list[str]:
     return list(filter(_IMAGE_INPUT.search, inspect.signature(type(model).forward).parameters))
+
+
+def _stops(given: Any) -> tuple[str, ...]:
+    stops = [given] if isinstance(given, str) else given or ()
+    if not isinstance(stops, list | tuple) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise InputError(f"stop must be text or a list of texts, none of them empty, not {given!r:.80}")
+    return tuple(stops)
 
 
 def _is_greedy(config: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..runtime.reply import LEAST_LOGPROB, Step
+from ..runtime.stops import StrippedText
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -15,28 +16,6 @@ class Piece(NamedTuple):
     logprobs: list[dict[str, Any]]
 
 
-class StrippedText:
-    """Gives a growing text stripped, and up to its first stop string. What may yet go is held back."""
-
-    def __init__(self, stops: Sequence[str] = ()) -> None:
-        self._stops, self._held, self._begun = stops, "", False
-        self.stopped = False
-
-    def add(self, text: str, last: bool = False) -> str:
-        held = self._held + text
-        held = held if self._begun else held.lstrip()
-        if starts := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
-            held, self.stopped = held[: min(starts)], True
-        certain = (held if last or self.stopped else held[: self._possible_stop(held)]).rstrip()
-        self._held, self._begun = held[len(certain) :], self._begun or bool(certain)
-        return certain
-
-    def _possible_stop(self, text: str) -> int:
-        """Returns where the earliest stop string could start that the text's end has begun."""
-        places = range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text))
-        return next((at for at in places if any(s.startswith(text[at:]) for s in self._stops)), len(text))
-
-
 class Answer:
     def __init__(self, index: int, stops: Sequence[str], vocabulary: "LLTokenizer") -> None:
         self.index, self._vocabulary = index, vocabulary
@@ -46,7 +25,6 @@ class Answer:
         self.finish_reason: str | None = None
 
     def add(self, step: Step) -> Piece:
-        """Takes the next step. A stop string sets `finish_reason`."""
         self.steps.append(step)
         logprobs = []
         is_silent = self._vocabulary.is_special_token(step.token_id) and not (step.text or step.thought)
@@ -54,7 +32,6 @@ class Answer:
             alternatives = [self._token(*pair) for pair in (step.top_logprobs or {}).items()]
             logprobs.append(self._token(step.token_id, step.logprob) | {"top_logprobs": alternatives})
         self.pieces.append(Piece(self._text.add(step.text), self._thought.add(step.thought), logprobs))
-        self.finish_reason = "stop" if self._text.stopped else None
         return self.pieces[-1]
 
     def finish(self, reason: str) -> Piece:

@@ -15,9 +15,8 @@ from starlette.requests import ClientDisconnect
 from .completion import Completion
 from .faults import ApiError
 from .guard import Guard
-from .protocol import MAX_BODY_BYTES
 from .service import Service
-from .settings import Access
+from .settings import MAX_BODY_BYTES, Access
 
 BODY_SECONDS = 60
 

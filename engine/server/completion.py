@@ -98,18 +98,14 @@ class Completion:
     async def _follow(self, handle: Handle, answer: Answer) -> None:
         metrics, request = self._service.metrics, self._question.request
         try:
-            if not (request.stream or request.stop):
+            if not request.stream:
                 await handle  # Waking for each step would take time from decoding.
             async for step in handle:
                 self._send(answer, answer.add(step))
-                if answer.finish_reason:
-                    handle.cancel()
-                    break
-            else:
-                reply = handle.result()
-                assert isinstance(reply, Reply)
-                metrics.reuse(reply.stats)
-                self._send(answer, answer.finish(reply.finish_reason))
+            reply = handle.result()
+            assert isinstance(reply, Reply)
+            metrics.reuse(reply.stats)
+            self._send(answer, answer.finish(reply.finish_reason))
             first = handle.first_step_at or self._arrived
             metrics.time(first - self._arrived, len(answer.steps), time.perf_counter() - first)
         finally:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from starlette.responses import JSONResponse
 
+from ..chat_request import FieldError
 from ..errors import InputError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -27,7 +28,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InputError):
-            return cls(400, str(error))
+            return cls(400, str(error), error.args[1] if isinstance(error, FieldError) else None)
         # An exception's message may quote a prompt, so the log gets only its kind and its place.
         frames = "".join(traceback.format_tb(error.__traceback__))
         logging.getLogger("contrafuse").error("a request failed with %s:\n%s", type(error).__name__, frames)

@@ -9,9 +9,10 @@ from http.client import HTTPException
 
 from PIL import Image, UnidentifiedImageError
 
+from ..chat_request import ImageUrl
 from ..errors import InputError
 from ..prompts.images import load_image
-from .protocol import MAX_BODY_BYTES, ImageUrl
+from .settings import MAX_BODY_BYTES
 
 MAX_IMAGES = 16
 MAX_PIXELS = 100_000_000

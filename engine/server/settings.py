@@ -10,6 +10,10 @@ from ..errors import InputError
 if TYPE_CHECKING:
     from ..methods.registry import AnyMethod
 
+MAX_BODY_BYTES = 32 * 2**20
+MAX_VALUES = 250_000
+"""A parsed value takes fifty times the bytes of its text, so commas and brackets are counted first."""
+
 
 @dataclass(frozen=True)
 class Access:
@@ -41,11 +45,11 @@ class Defaults:
     name: str
     """The model's name in the protocol."""
     method: "AnyMethod"
-    fields: Mapping[str, Any]
-    """Values for a request's `max_tokens`, `temperature`, `top_k`, `top_p` and `repetition_penalty`."""
+    options: Mapping[str, Any]
+    """Those of `Engine.chat`, apart from sampling."""
+    sampling: Mapping[str, Any]
+    """`temperature`, `top_k` and `top_p`."""
     system: str | None = None
-    prompting: Mapping[str, Any] = field(default_factory=dict)
-    """The engine's `processor_kwargs` and `chat_template_kwargs`."""
 
 
 def _is_loopback(host: str) -> bool:

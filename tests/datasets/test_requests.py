@@ -7,6 +7,7 @@ import zoo
 
 from contrafuse import InputError, Task
 from contrafuse.datasets import grouping
+from contrafuse.datasets.columns import Columns
 from contrafuse.datasets.requests import Requests
 from contrafuse.datasets.rows import Row
 
@@ -29,7 +30,17 @@ def shown(part):
         {"question_id": "7", "image": "a.png", "text": "Why?", "answer": "gold"},
         {"ID": "7 ", "Image ": " a.png ", "QUESTION": "Why? ", "candidates": ""},
         {**CLEAN, "prompt": "<image>\nWhy?"},
-        {**CLEAN, "prompt": "Why?\n<image>"},
+        {"id": 7, "image": "a.png", "query": "Why?"},
+        {**CLEAN, "query": "Something else."},
+        {**CLEAN, "image": {"bytes": None, "path": "a.png"}},
+        {"id": 7, "images": ["a.png"], "messages": [{"role": "user", "content": "Why?"}]},
+        {"id": 7, "images": ["a.png"], "messages": [{"role": "user", "content": "<image>Why?"}]},
+        {"id": 7, "images": ["a.png"], "messages": shown({"type": "image", "text": None, "index": 0})},
+        {
+            "id": 7,
+            "image": "a.png",
+            "conversations": [{"from": "human", "value": "<image>\nWhy?"}, {"from": "gpt", "value": "Gold."}],
+        },
         {**CLEAN, "image": ["a.png"]},
         {**CLEAN, "question_id": 9, "question": "Why?", "text": " ", "images": None},
         {**CLEAN, "messages": shown({"type": "image", "path": "a.png"})},
@@ -48,16 +59,50 @@ def test_the_seed_follows_the_run_and_the_row(task):
     assert len({one.seed for one in tasks}) == 4
 
 
-def test_braces_stay_text(task):
-    made = task(
-        {**CLEAN, "prompt": "{0} {id} {prompt}"}, template='{prompt} As {"a": {id}}', system="{prompt}"
-    )
+def test_a_template_names_fields_and_a_rows_own_braces_stay_text(task):
+    row = {**CLEAN, "prompt": "{0} {id} {prompt}", "option A": "{id}", "B": None}
+    made = task(row, template='{prompt} {option A}{B} As {"a": {id}} {{id}}', system="{prompt}")
     assert [m["content"][-1]["text"] for m in made.messages] == [
         "{prompt}",
-        '{0} {id} {prompt} As {"a": {id}}',
+        '{0} {id} {prompt} {id} As {"a": 7} {id}',
     ]
+    assert task({"image": [], "q": "Why?"}, template="{q}").messages == zoo.conversation("Why?")
+    assert (
+        task(CLEAN, template="{prompt} {id}", defaults_version=1).messages[0]["content"][1]["text"]
+        == "Why? {id}"
+    )
     with pytest.raises(InputError, match="must contain"):
-        task(CLEAN, template="{question}")
+        task(CLEAN, template="Why?")
+    with pytest.raises(InputError, match=r"\{hint\} in the template; it has 'id', 'image', 'prompt'"):
+        task(CLEAN, template="{prompt} {hint}")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "images", "parts"),
+    [
+        ("Left: <image> Right: <image>", 2, ["Left: ", None, " Right: ", None]),
+        ("Why?\n<image>", 1, ["Why?", None]),
+        ("<image> <image>\nWhy?", 2, [None, None, "Why?"]),
+        ("<image>\nWhy?", 2, [None, None, "Why?"]),
+        ("What is <image> in SVG?", 0, ["What is <image> in SVG?"]),
+    ],
+)
+def test_images_stand_where_their_marks_are(task, prompt, images, parts):
+    (turn,) = task({"prompt": prompt, "image": ["a.png"] * images}).messages
+    assert [part.get("text") for part in turn["content"]] == parts
+
+
+def test_any_column_can_be_mapped_and_a_null_image_there_is_text_alone(task, tmp_path):
+    columns = Columns.parse(["prompt=Ask", "image=file_name"])
+    row = {"ask": "Why?", "file_name": "a.png", "text": "A caption.", "image": 5}
+    assert task(row, columns=columns).messages == zoo.conversation("Why?", tmp_path / "a.png")
+    assert task(row | {"file_name": None}, columns=columns).messages == zoo.conversation("Why?")
+    assert task({"prompt": "Why?"}, columns=Columns.parse(["image="])).messages == zoo.conversation("Why?")
+    assert task({"image": "a.png"}, prompt="Why?").messages == task(CLEAN, prompt="Other.").messages
+    with pytest.raises(InputError, match="it has 'ask'; correct --field image=file_name"):
+        task({"ask": "Why?"}, columns=columns)
+    with pytest.raises(InputError, match="'picture' is none of prompt, image"):
+        Columns.parse(["picture=a"])
 
 
 def test_a_row_keeps_its_own_system_message_and_its_fields(task):
@@ -80,7 +125,7 @@ def test_candidates(task, candidates):
             {"img": "a.png", "prompt": "Why?"},
             "needs a value for 'image', or [] for none; it has 'img', 'prompt'",
         ),
-        ({"image": "a.png", "query": "Why?"}, "needs a value for 'prompt'"),
+        ({"image": "a.png", "ask": "Why?"}, "--field prompt=COLUMN"),
         ({**CLEAN, "prompt": ["Why?"]}, "must be text"),
         ({**CLEAN, "image": 3}, "must be a path or a URL"),
         ({**CLEAN, "image": "b.png"}, "no image file"),
@@ -89,7 +134,7 @@ def test_candidates(task, candidates):
         ({**CLEAN, "image": "a" * 5000}, "image"),
         ({**CLEAN, "candidates": '["yes", no]'}, "not valid JSON"),
         ({"messages": "Why?"}, "messages must be"),
-        ({"image": "a.png", "messages": [{"role": "user", "content": "Why?"}]}, "beside its 'messages'"),
+        ({**CLEAN, "prompt": "a <image> b <image> c"}, "1 images, but 2 places"),
         ({"image": "b.png", "messages": shown({"type": "image", "path": "a.png"})}, "'image' beside"),
         ({"question": "How?", "messages": shown({"type": "image", "path": "a.png"})}, "'question' beside"),
         ({"messages": [{"role": "USER", "content": "Why?"}]}, "message 1 has the role 'USER'"),

@@ -92,6 +92,7 @@ def test_a_shard_that_kills_every_actor_ends_the_run(start, tmp_path):
     assert process.returncode == 2
     assert said.splitlines()[-1].startswith("error: Ray's actors keep dying"), said
     assert len(list(tmp_path.glob("*.marks"))) > 1, "it was never retried"
+    assert "RayDeprecationWarning" not in said
 
 
 def test_the_address_local_gets_the_private_instance(monkeypatch):

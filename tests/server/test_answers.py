@@ -12,7 +12,7 @@ import zoo
 from servers import asking, encoded, image_part
 
 import contrafuse as cf
-from contrafuse.server.answer import StrippedText
+from contrafuse.runtime.stops import StrippedText
 
 HTDC = cf.HTDC(trigger_center=0.92)
 TURNS = [

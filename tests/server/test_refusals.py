@@ -29,7 +29,7 @@ def schema(content):
 
 
 FAULTS = [
-    ({"tools": [{"type": "function"}]}, "tools: this server does not support"),
+    ({"tools": [{"type": "function"}]}, "tools: contrafuse does not support"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"best_of": 2}, "best_of"),
     ({"messages": []}, "messages"),

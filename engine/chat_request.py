@@ -1,24 +1,39 @@
 """The body of a chat completion request. Each field takes effect, cannot matter, or is refused by name."""
 
 import json
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ..runtime.options import MAX_LOGPROBS
-from .faults import ApiError
+from .errors import InputError
+from .methods.registry import AnyMethod, named, untuned, with_parameters
+from .prompts.messages import IMAGE, text
+from .runtime.options import MAX_LOGPROBS
 
-MAX_BODY_BYTES = 32 * 2**20
-MAX_VALUES = 250_000
-"""A parsed value takes fifty times the bytes of its text, so commas and brackets are counted first."""
 MAX_CHOICES = 8
 MAX_METHOD_CHARACTERS = 4096
 _MAX_QUERY_COPIES = 8
+_PASSED_ON = (
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "response_format",
+    "stop",
+)
 
 _Short = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Length = Annotated[int, Field(ge=1, le=2**31)]
+
+
+class FieldError(InputError):
+    """Its second argument is the field's path, if there is one."""
+
+    def __str__(self) -> str:
+        return f"{self.args[1] or 'the body'}: {self.args[0]}"
 
 
 class _Object(BaseModel):
@@ -115,19 +130,51 @@ class ChatRequest(_Object):
     method_params: dict[str, Any] = {}
 
     @classmethod
-    def parse(cls, body: bytes | bytearray) -> Self:
-        if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
-            raise ApiError(413, f"the body has over {MAX_VALUES:,} commas and brackets; send less")
+    def of(cls, body: bytes | bytearray | Mapping[str, Any]) -> Self:
         try:
-            return cls.model_validate_json(body)
+            return cls.model_validate(body) if isinstance(body, Mapping) else cls.model_validate_json(body)
         except ValidationError as error:
             faults = error.errors(include_url=False, include_input=False)
             first = next((fault for fault in faults if fault["type"] == "extra_forbidden"), faults[0])
-            param = ".".join(map(str, first["loc"]))[:200] or None
-            cause = "this server does not support it" if first["type"] == "extra_forbidden" else first["msg"]
-            raise ApiError(
-                400, f"{param or 'the body'}: {cause.removeprefix('Value error, '):.400}", param
-            ) from None
+            cause = "contrafuse does not support it" if first["type"] == "extra_forbidden" else first["msg"]
+            path = ".".join(map(str, first["loc"]))[:200] or None
+            raise FieldError(cause.removeprefix("Value error, ")[:400], path) from None
+
+    def images(self) -> list[ImageUrl]:
+        return [part.image_url for m in self.messages for part in m.content if isinstance(part, ImagePart)]
+
+    def conversation(self, images: Iterable[object]) -> list[dict[str, Any]]:
+        """Returns the messages in transformers' format, with these in the places of `images()`."""
+        sources = iter(images)
+        return [
+            {
+                "role": "system" if message.role == "developer" else message.role,
+                "content": [
+                    text(part.text) if isinstance(part, TextPart) else {**IMAGE, "image": next(sources)}
+                    for part in message.content
+                ],
+            }
+            for message in self.messages
+        ]
+
+    def method_from(self, default: AnyMethod, checkpoint: Callable[[], str] | None = None) -> AnyMethod:
+        """Only with the model's `checkpoint` can "tuned" be looked up, and so take parameters."""
+        method = default if self.method is None else named(self.method)
+        method = untuned(method, checkpoint) if checkpoint else method
+        return with_parameters(method, self.method_params)  # type: ignore[no-any-return]
+
+    def options(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the options of `Engine.chat` that it sets. `sampling` has defaults for how to sample."""
+        own = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p")}
+        chosen = {name: max(sampling[name] if value is None else value, 0) for name, value in own.items()}
+        options = {
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "chat_template_kwargs": self.chat_template_kwargs or None,
+            **{name: getattr(self, name) for name in _PASSED_ON},
+            **({"do_sample": True, **chosen} if chosen["temperature"] else {"do_sample": False}),
+        }
+        return {name: value for name, value in options.items() if value is not None}
 
     @field_validator("stop", mode="before")
     @classmethod
