@@ -15,9 +15,10 @@ demo: $(VENV)/.installed
 	$(BIN)/contrafuse ask build/scene.png "Describe this image briefly." --method htdc \
 		--processor do_image_splitting=false
 
-# Tiny models gain nothing from threads, so each core gets a process.
+# Tiny models gain nothing from threads, so each core gets a process. The slow files have few tests, so
+# reordering would leave them to the end.
 test: $(VENV)/.installed
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 test-targets: $(VENV)/.installed
 	$(BIN)/pytest tests/triton_kernels/every_target.py

@@ -14,6 +14,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
+    AutoTokenizer,
     GenerationMixin,
 )
 
@@ -21,7 +22,9 @@ from .errors import InputError
 from .methods.parameters import check
 from .ops.select import cpu_has_bfloat16
 from .prompts.text_processor import tokenizer_of
+from .qformer import language_model_of
 from .runtime.forking import require_safe_process
+from .workers.families import LANGUAGE_MODELS
 from .workers.select import Quantization, quantized
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -52,8 +55,11 @@ def load(
     hub = {key: arguments.pop(key) for key in _HUB_ARGUMENTS if key in arguments}
     source: dict[str, Any] = {"revision": _pinned(name, revision, hub), "trust_remote_code": remote, **hub}
     try:
-        processor = AutoProcessor.from_pretrained(name, **source)
-        dtype = dtype or _fast_dtype(AutoConfig.from_pretrained(name, **source).dtype, device)
+        config = AutoConfig.from_pretrained(name, **source)
+        # Gemma 3's text-only checkpoints name the processor of its larger ones.
+        reader = AutoTokenizer if config.model_type in LANGUAGE_MODELS else AutoProcessor
+        processor = reader.from_pretrained(name, **source)
+        dtype = dtype or _fast_dtype(config.dtype, device)
         kind = AutoModelForCausalLM if tokenizer_of(processor) is processor else AutoModelForImageTextToText
         model: Any = kind.from_pretrained(name, dtype=dtype, **source, **arguments)
     except (OSError, ValueError, ImportError, TypeError) as error:
@@ -121,7 +127,7 @@ def unwrap(model: Any) -> Any:
                 "this PEFT adapter works through its wrapper's forward, which contrafuse cannot use"
             )
         model = model.get_base_model()
-    if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:  # type: ignore[attr-defined]
+    if not isinstance(model, GenerationMixin) or language_model_of(model).config.is_encoder_decoder:
         raise InputError(
             f"a {type(model).__name__} is not a decoder-only model that generates; "
             "load one with AutoModelForImageTextToText or AutoModelForCausalLM, or use Engine.from_pretrained"

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import BatchFeature, GenerationConfig
 from transformers.utils import logging
 
-from contrafuse import demo, loading
+from contrafuse import loading
 from contrafuse.cli import flags
 from contrafuse.engine import Engine
 from contrafuse.errors import InputError
@@ -24,6 +24,7 @@ from contrafuse.methods.plan import AS_GIVEN, Context, Method, Variant
 from contrafuse.methods.registry import AnyMethod
 from contrafuse.ops.select import cpu_has_bfloat16
 from contrafuse.prompts.images import load_image
+from contrafuse.scene import scene
 
 from ..baseline.loop import Inputs
 from ..baseline.prompts import Messages, Prompt, deferred_inputs, templating
@@ -90,7 +91,7 @@ class Workload(ABC):
 class Pretrained(Workload):
     def __init__(self, settings: Settings) -> None:
         assert settings.model
-        originals = [load_image(image) for image in settings.images] or [demo.scene()]
+        originals = [load_image(image) for image in settings.images] or [scene()]
         self.images = list(islice(cycle(originals), settings.image_count))
         self.prompting = flags.prompt_options(settings.processor, settings.template)
         logging.disable_progress_bar()

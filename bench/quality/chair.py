@@ -14,8 +14,8 @@ from .equal_recall import PlainCuts
 from .experiment import Experiment
 from .intervals import Estimated, each, tally
 from .options import Captioning, Settings
-from .report import Measures, Table, effort
 from .saved import Answers, Run
+from .tables import Measures, Table, effort
 from .vocabulary import Vocabulary
 
 

@@ -10,8 +10,8 @@ from contrafuse.errors import InputError
 
 from .cases import lines
 from .intervals import Tally, each, tally
-from .report import Measures, Table, effort
 from .saved import Answers, Run
+from .tables import Measures, Table, effort
 from .yes_no import Question, truth_of
 
 _HALLUCINATION = {"existence", "count", "position", "color"}

@@ -2,21 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .intervals import Interval
-
-if TYPE_CHECKING:
-    from .report import Table
+from .tables import Table
 
 _METHOD, _CONTROL = "#1f5fa8", "#8a8a8a"
 
 
-def plot(tables: Sequence["Table"], path: Path) -> None:
+def plot(tables: Sequence[Table], path: Path) -> None:
     heights = [1.1 + 0.24 * len(table.rows) for table in tables]
     width = 2.6 + 4.6 * max(len(table.headline) for table in tables)
     # Labels are the user's text, in which $ is a dollar.

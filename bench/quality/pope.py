@@ -9,8 +9,8 @@ from contrafuse.methods import Plain
 from . import pressure
 from .cases import CaseId, records
 from .intervals import each, tally
-from .report import Measures, Table, effort
 from .saved import Answers, Run
+from .tables import Measures, Table, effort
 from .yes_no import Question, truth_of
 
 

@@ -10,8 +10,8 @@ from scipy.stats import mannwhitneyu
 from contrafuse.methods import Pressure, Safe
 
 from .intervals import each, single
-from .report import Measures, Table
 from .saved import Answers, Run
+from .tables import Measures, Table
 from .yes_no import Question
 
 _BINS = 10

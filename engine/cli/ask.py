@@ -94,7 +94,8 @@ class Printer:
 
     def show(self, step: "Step") -> None:
         self._waiting.close()
-        typer.echo(typer.style(printable(step.thought), dim=True) if step.thought else "", nl=False, err=True)
+        if step.thought:
+            typer.echo(typer.style(printable(step.thought), dim=True), nl=False, err=True)
         self._changed |= step.triggered and step.token_id != step.plain_token_id
         text = printable(step.text if self._started else step.text.lstrip())
         word = text.lstrip()

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..text_files import read_json
+from .folders import has_images
 from .rows import Row
 
 _BATCH_ROWS = 16
@@ -23,7 +24,8 @@ def arrow_files(path: Path) -> list[Path]:
         path = path / splits[0]
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return [path / file["filename"] for file in read_json(path / "state.json")["_data_files"]]
-    return sorted(path.glob("[!.]*.parquet"))
+    files = sorted(path.glob("[!.]*.parquet"))
+    return [] if files and has_images(path) else files  # Beside photographs, they are only notes on those.
 
 
 def arrow_rows(files: Sequence[Path]) -> Iterator[Row]:

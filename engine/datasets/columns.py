@@ -34,6 +34,8 @@ class MissingFieldError(InputError):
 class Columns:
     mapped: Mapping[str, str] = field(default_factory=dict)
     """The column that `--field` gives for each of our names. With "", the rows have no such field."""
+    first_wins: bool = False
+    """Whether a row may give different values under two usual names, as in a run of version 1."""
 
     def __post_init__(self) -> None:
         if unknown := self.mapped.keys() - USUAL.keys():
@@ -51,9 +53,10 @@ class Columns:
     def get(self, row: Row, name: str, fallback: bool = True) -> Any:
         """Returns None for a value that is missing or blank. A mapped column at least has to be there."""
         if (column := self.mapped.get(name)) is None:
-            usual = row.get(*self._free(USUAL[name]))
+            names = self._free(USUAL[name])
+            usual = map(row.get, names) if self.first_wins else [row.get(*names)]
             others = (row.get(own) for own in self._free(FALLBACKS.get(name, ())) if fallback)
-            return next((value for value in (usual, *others) if value is not None), None)
+            return next((value for value in (*usual, *others) if value is not None), None)
         if column and not row.has(column):
             raise MissingFieldError.of(row, repr(column), f"correct --field {name}={column}")
         return row.named(column) if column else None

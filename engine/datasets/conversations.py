@@ -35,24 +35,25 @@ def from_prompt(prompt: str, images: Sequence[Any]) -> list[chat.Message]:
     return with_images([chat.turn("user", chat.text(prompt.strip()))], images)
 
 
-def from_messages(messages: Any, images: Sequence[Any], prompt: Any) -> list[chat.Message]:
-    """Refuses an unknown role, which a template may skip, and a question or image that the messages lack."""
-    if (
-        isinstance(messages, list)
-        and messages
-        and all(isinstance(m, Mapping) and "from" in m for m in messages)
-    ):
+def from_messages(messages: Any, images: Sequence[Any] | None, prompt: Any) -> list[chat.Message]:
+    """Refuses an unknown role, which a template may skip, and a question or image that the messages lack.
+
+    LLaVA's form, and messages beside a list of `images`, are training rows, whose last answer is the label.
+    """
+    is_labelled = isinstance(messages, list) and all(isinstance(m, Mapping) and "from" in m for m in messages)
+    if is_labelled:
         messages = [
             {"role": _SPEAKERS.get(str(m["from"]), m["from"]), "content": m.get("value")} for m in messages
         ]
-        messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages  # It is the label.
-    if images and _lacks_images(messages):
-        messages, images = with_images(messages, images), ()
+    if images is not None and _lacks_images(messages):
+        messages, images, is_labelled = with_images(messages, images), None, True
+    if is_labelled and messages and messages[-1].get("role") == "assistant":
+        messages = messages[:-1]
     turns, sources = chat.normalize(messages, str)
     for number, turn in enumerate(turns, 1):
         if turn["role"] not in _ROLES:
             raise InputError(f"message {number} has the role {turn['role'][:40]!r}; use {', '.join(_ROLES)}")
-    if any(image not in sources for image in images):
+    if any(image not in sources for image in images or ()):
         raise InputError(
             "the row has an 'image' beside its 'messages', which hold others; "
             "put it in a message's content, or rename the field"
@@ -64,6 +65,13 @@ def from_messages(messages: Any, images: Sequence[Any], prompt: Any) -> list[cha
             "put it in a message's content, or rename the field"
         )
     return list(messages)
+
+
+def has_unfilled_mark(messages: Sequence[Mapping[str, Any]]) -> bool:
+    """Returns whether a question opens or ends with a mark, although the conversation has no image."""
+    turns, sources = chat.normalize(messages, str)
+    texts = (part.get("text", "") for turn in turns if turn["role"] == "user" for part in turn["content"])
+    return not sources and any(_EDGE_MARKS.search(text.strip()) for text in texts)
 
 
 def with_images(messages: Sequence[Mapping[str, Any]], images: Sequence[Any]) -> list[chat.Message]:

@@ -24,6 +24,10 @@ def image_rows(folder: Path) -> Iterator[Row]:
         raise InputError(f"{folder} holds no images, and no Parquet files or saved dataset")
 
 
+def has_images(folder: Path) -> bool:
+    return any(_names(folder, "", {folder.resolve()}))
+
+
 def _names(folder: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
     """`ancestors` keeps a link from leading round in a circle."""
     for name in sorted(os.listdir(folder)):  # noqa: PTH208 (names take a fraction of the memory of paths)

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,14 +72,19 @@ class Requests:
         if not self.images.is_dir():
             raise InputError(f"the image folder {self.images} does not exist")
 
-    def items(self, path: Path) -> Iterator[Item]:
+    def items(self, path: Path) -> "Reading":
         """Each row of a file or folder with its task, or with the reason why it has none.
 
-        If every row lacks a field that it needs, the fault is the command's, and is raised after the last.
+        If every row lacks a field that it needs, or none takes `prompt`, the fault is the command's, and is
+        raised after the last.
         """
+        return Reading(self, path)
+
+    def _items(self, path: Path) -> Iterator[Item]:
         missing: MissingFieldError | None = None
-        all_missing = True
+        all_missing, prompt_is_unused = True, self.prompt is not None
         for row in self._rows(path):
+            prompt_is_unused = prompt_is_unused and self._asks(row)
             try:
                 item = Item(self._stored(row), self.task(row), row.line)
             except InputError as error:
@@ -88,6 +94,11 @@ class Requests:
             yield item
         if missing and all_missing:
             raise InputError(f"{path}: no row can be answered, as {missing}")
+        if prompt_is_unused:
+            raise InputError(
+                f"{path}: no row takes --prompt, as each has a question of its own; "
+                "drop it, or pass --field prompt= to ignore theirs"
+            )
 
     def task(self, row: Row) -> Task:
         """Raises `InputError` for a faulty row or a missing image. No image is opened."""
@@ -105,18 +116,30 @@ class Requests:
             return image_rows(path)
         return read_rows(path, self.encoding, [*self.columns.mapped.values(), *named_in(self.template)])
 
+    def _asks(self, row: Row) -> bool:
+        with suppress(InputError):
+            own = (self.columns.get(row, "prompt"), self.columns.get(row, "messages"), row.get("body"))
+            return any(value is not None for value in own)
+        return True
+
     def _stored(self, row: Row) -> Mapping[str, Any]:
-        return row.fields if row.image or self.defaults_version == 1 else without_blobs(row.fields)  # type: ignore[no-any-return]
+        return row.fields if row.image or self.defaults_version == 1 else without_blobs(row.fields)
 
     def _conversation(self, row: Row) -> tuple[list[chat.Message], bool]:
         """Returns the row's messages, and whether the template has yet to be applied to them."""
-        get = self.columns.get
+        get = replace(self.columns, first_wins=self.defaults_version == 1).get
         images = row.image or structured(get(row, "image"))
         listed = [] if images is None else images if isinstance(images, list) else [images]
         listed = [source for source in map(plain_source, listed) if source is not None]
         prompt = get(row, "prompt", fallback=False)
+        # A misnamed column would otherwise give answers that never saw an image.
+        lacks_image = not (listed or images == [] or "image" in self.columns.mapped)
         if (messages := get(row, "messages", fallback=prompt is None)) is not None:
-            return conversations.from_messages(structured(messages), listed, prompt), True
+            beside = None if images is None or self.defaults_version == 1 else listed
+            turns = conversations.from_messages(structured(messages), beside, prompt)
+            if lacks_image and self.defaults_version > 1 and conversations.has_unfilled_mark(turns):
+                raise _no_image(row)
+            return turns, True
         prompt = next((own for own in (get(row, "prompt"), self.prompt) if own is not None), None)
         if prompt is None and PLACEHOLDER in self.template:
             way_out = "give --prompt TEXT" + (
@@ -125,16 +148,15 @@ class Requests:
             raise MissingFieldError.of(row, "'prompt', 'text', 'question' or 'messages'", way_out)
         if not isinstance(prompt, str | None):
             raise InputError(f"the prompt must be text, not {json.dumps(without_blobs(prompt))[:40]}")
-        # A misnamed column would otherwise give answers that never saw an image.
-        if not (listed or images == [] or "image" in self.columns.mapped):
-            way_out = "name its column with --field image=COLUMN, or pass --field image= for text alone"
-            raise MissingFieldError.of(row, "'image', or [] for none", way_out)
+        if lacks_image:
+            raise _no_image(row)
         if self.defaults_version == 1:
             parts = [{**chat.IMAGE, "image": image} for image in listed]
             return [
                 chat.turn("user", *parts, chat.text(conversations.without_edge_marks(prompt or "")))
             ], True
-        if prompt is not None and PLACEHOLDER in self.template and MARK not in self.template:
+        has_inner_marks = MARK in conversations.without_edge_marks(prompt or "") or MARK in self.template
+        if prompt is not None and PLACEHOLDER in self.template and not has_inner_marks:
             return conversations.from_prompt(prompt, listed), True
         return conversations.from_prompt(filled(self.template, row, prompt), listed), False
 
@@ -205,3 +227,22 @@ class Requests:
         if not found:
             raise InputError(f"there is no image file {str(path)[:400]!r}; correct the row, or --images")
         return path
+
+
+class Reading(Iterator[Item]):
+    """The items of one file or folder."""
+
+    def __init__(self, requests: Requests, path: Path) -> None:
+        self._requests, self._path, self._items = requests, path, requests._items(path)
+
+    def __next__(self) -> Item:
+        return next(self._items)
+
+    def by_version(self, version: int) -> "Reading":
+        """Starts again, by the rules with which a stored run was begun."""
+        return replace(self._requests, defaults_version=version).items(self._path)
+
+
+def _no_image(row: Row) -> MissingFieldError:
+    way_out = "name its column with --field image=COLUMN, or pass --field image= for text alone"
+    return MissingFieldError.of(row, "'image', or [] for none", way_out)

@@ -113,7 +113,8 @@ def stored_at(output: Path) -> Path:
     """Returns the file of a run's rows. A CSV is made from one beside it, unless it is itself such a file."""
     if output.suffix.lower() != ".csv":
         return output
-    if output.is_file() and beside(output, "run.json").exists():
+    is_exported = beside(output, "jsonl.run.json").exists()
+    if output.is_file() and beside(output, "run.json").exists() and not is_exported:
         with output.open("rb") as file:
             if file.read(1) in (b"", b"{"):
                 return output

@@ -233,9 +233,8 @@ def _from_header(lines: Iterator[tuple[int, str]], columns: set[str]) -> Iterato
     for at, (_, text) in enumerate(top):
         if text.startswith("sep="):
             break
-        cells = [
-            name for cell in text.split(max(_DELIMITERS, key=text.count)) if (name := cell.strip('" \n'))
-        ]
+        split = next(csv.reader([text[:_CHUNK]], delimiter=max(_DELIMITERS, key=text.count)))
+        cells = [name for cell in split if (name := cell.strip('" \n'))]
         if (known := len(columns & set(map(str.lower, cells)))) > most and widest < max(len(cells), 2):
             header, most = at, known
         widest = max(widest, len(cells))

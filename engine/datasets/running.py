@@ -20,7 +20,7 @@ from .answers import Answer, Answerer, Answering, Group, result_of
 from .grouping import by_image
 from .images import Digests, sources
 from .progress import progress
-from .requests import Item
+from .requests import Item, Reading
 from .results import KEY, Manifest, Saved, Summary, read_results
 from .store import Store, stored_manifest
 
@@ -110,6 +110,7 @@ class _PendingRow(NamedTuple):
 class _Run:
     def __init__(self, store: Store, items: Items, output: Path, retry_errors: bool) -> None:
         self._store, self._items, self._output, self._retry = store, items, output, retry_errors
+        self._version = defaults_version(output)
         self._kept = bytearray()
         """For each row, whether its result is saved and stays."""
         self._done = 0
@@ -189,8 +190,7 @@ class _Run:
                     yield index, self._with_run_defaults(item.task), len(fields) + inline
 
     def _with_run_defaults(self, task: Task) -> Task:
-        assert self._store.manifest
-        version = self._store.manifest.defaults_version
+        version = self._version
         if version < DEFAULTS_VERSION and isinstance(task.method, str) and task.method.lower() in METHODS:
             return replace(task, method=with_defaults(resolve(task.method), version))
         return task
@@ -205,7 +205,10 @@ class _Run:
         self._done += 1
 
     def _read(self) -> Iterator[Item]:
-        return (Item(*pair) for pair in (self._items() if callable(self._items) else self._items))
+        pairs = self._items() if callable(self._items) else self._items
+        if isinstance(pairs, Reading) and self._version < DEFAULTS_VERSION:
+            pairs = pairs.by_version(self._version)
+        return (Item(*pair) for pair in pairs)
 
     def _require_weights(self, loaded: Mapping[str, Any]) -> None:
         manifest = self._store.manifest

@@ -9,8 +9,10 @@ from typing import Annotated, Literal
 from ..errors import InputError
 from ..rules import Hesitation, Margin, Trigger
 from .noise import Noise
-from .parameters import Count, Positive, Range, Seed, Share, Weight
+from .parameters import Count, Range, Seed, Share, Weight
 from .plan import Chance, Context, Contrast, Method, Plan, Variant
+
+_Temperature = Annotated[float, Range(1e-30)]  # The kernels divide by it in float32.
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,13 @@ class HTDC(Method):
     layers: Annotated[int, Range(2)] | tuple[int, ...] = 8
     """How many layer-to-layer updates to watch at the end of the decoder, or which layers' outputs."""
     keyword_k: Annotated[int, Range(1, 256)] = Hesitation.keyword_k
-    keyword_temperature: Positive = Hesitation.keyword_temperature
+    keyword_temperature: _Temperature = Hesitation.keyword_temperature
     momentum: Share = Hesitation.momentum
     update_floor: Weight = Hesitation.update_floor
     spike_weight: Weight = Hesitation.spike_weight
     spike_threshold: Weight = Hesitation.spike_threshold
     trigger_center: float = Hesitation.trigger_center
-    trigger_temperature: Positive = Hesitation.trigger_temperature
+    trigger_temperature: _Temperature = Hesitation.trigger_temperature
     min_weight: Share = Hesitation.min_weight
 
     trigger: Literal["hesitation", "margin", "random", "always"] = "hesitation"

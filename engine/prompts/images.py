@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname, urlopen
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from ..errors import InputError
@@ -136,7 +136,7 @@ def _as_shown(image: Image.Image, admit: Callable[[int], object]) -> Image.Image
     _check_size(*image.size)
     admit(image.width * image.height)
     sixteen_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-    image = ImageOps.exif_transpose(image)  # This always copies, so the caller may reuse the original.
+    image = _upright(image)
     # `convert` would clip these modes to 0..255 without scaling them.
     if sixteen_bit:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -145,3 +145,13 @@ def _as_shown(image: Image.Image, admit: Callable[[int], object]) -> Image.Image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Returns a copy, so that the caller may reuse the original."""
+    copy, orientation = image.copy(), ExifTags.Base.Orientation
+    # Pillow would write the other tags back, and fail on one that a camera has given the wrong type.
+    copy.info = {key: value for key, value in copy.info.items() if not str(key).endswith("exif")}
+    copy.getexif()[orientation] = image.getexif().get(orientation, 1)
+    ImageOps.exif_transpose(copy, in_place=True)
+    return copy

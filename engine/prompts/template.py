@@ -106,13 +106,14 @@ class Template:
     def _needs_joining(self, role: str) -> bool | None:
         """Returns None if the template reads all of the role's parts, or else whether it wants a string.
 
-        Some read only the first part. Others expect a string, and print a list as Python would.
+        Some read only the first part. Others expect a string, and print a list as Python or JSON.
         """
         known, key = _quirks.setdefault(self.codec, {}), (self._source(), role)
-        if key not in known and role in ("system", "assistant"):
+        if key not in known and role in ("system", "developer", "assistant", "tool"):
             parts = [edit.text(f"{_PROBE}a"), edit.text(f"{_PROBE}b")]
             listed, as_string = (self._probe({"role": role, "content": own}) for own in (parts, f"{_PROBE}a"))
-            if f"{_PROBE}a" in as_string and (f"{_PROBE}a" not in listed or f"'{_PROBE}a'" in listed):
+            is_printed = any(f"{quote}type{quote}" in listed for quote in "'\"")
+            if f"{_PROBE}a" in as_string and (f"{_PROBE}a" not in listed or is_printed):
                 known[key] = True
             else:
                 known[key] = False if f"{_PROBE}a" in listed and f"{_PROBE}b" not in listed else None
@@ -130,7 +131,10 @@ class Template:
 
     def _arguments(self, messages: Sequence[Message]) -> dict[str, Any]:
         prefilled = messages[-1]["role"] == "assistant"
-        return {"add_generation_prompt": not prefilled, "continue_final_message": prefilled, **self.options}
+        usual = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        if self.closes_thought and "enable_thinking" in self._variables():
+            usual["enable_thinking"] = False  # Some models open their thought themselves.
+        return {**usual, **self.options}
 
     def _source(self) -> str:
         templates, chosen = self.processor.chat_template, self.options.get("chat_template")

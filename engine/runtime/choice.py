@@ -133,7 +133,8 @@ class CandidateScoring(Job):
         if coverage < LOW_COVERAGE:
             warnings.warn(
                 f"the model gives the candidates under {LOW_COVERAGE:.0%} of its probability, so their "
-                "scores mean little; ask for one of them in the prompt",
+                "scores mean little; ask for one of them in the prompt, or if the model thinks first, "
+                "end the messages with an assistant turn of '<think></think>'",
                 stacklevel=2,
             )
         return Choice(

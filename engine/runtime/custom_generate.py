@@ -28,9 +28,8 @@ def custom_generate(model: Any, generate: Callable[..., Any]) -> Callable[..., A
         with ending_streamer(streamer):
             if caller is not model:
                 raise InputError("custom_generate belongs to another model; use engine.model.generate")
-            inputs = {name: value for name, value in keywords.items() if name not in CONFIG_FIELDS}
             own = {name: prepared[name] for name in named if name in prepared}
-            options = _settings(model, generation_config) | given | inputs | own
+            options = _settings(model, generation_config) | given | keywords | own
             options |= {"input_ids": ids, "streamer": streamer and _AfterPrompt(streamer)}
             return generate(**options)
 

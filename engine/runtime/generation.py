@@ -103,7 +103,7 @@ class Generation(Job):
         running = self.running()
         self.scheduled = [request for request in running if request.awaits_probes] or running
         for request in self.scheduled:
-            request.scheduled = request.due(worker.shares_steps)
+            request.scheduled = request.due(worker.shares_steps(edited=request.plan.edit is not None))
         return [branch for request in self.scheduled for branch in request.scheduled]
 
     def draft(self, history: History | None, most: int, least: float) -> list[int]:

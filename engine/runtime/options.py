@@ -104,6 +104,8 @@ class GenerationOptions:
         } | {name: value for name, value in arguments.items() if name not in rest}
         self.inputs = {name: value for name, value in rest.items() if value is not None}
         """What is left for the model itself."""
+        if self.config.do_sample and _is_greedy(self.config):
+            self.config.do_sample = False
         self._refuse_unsupported()
         self.guidance_scale: float | None = (
             None if self.config.guidance_scale == 1 else self.config.guidance_scale
@@ -112,8 +114,6 @@ class GenerationOptions:
         if self.config.guidance_scale is None and any(given is not None for given in negative):
             raise InputError("negative_prompt_ids takes effect only with guidance_scale")
         self.config.guidance_scale = None  # it becomes a branch, and not one of transformers' processors
-        if self.config.do_sample and _is_greedy(self.config):
-            self.config.do_sample = False
         if self._passed.get("eos_token_id") is None and (eos := self.config.eos_token_id) is not None:
             eos = torch.as_tensor(eos).flatten().tolist()
             self.config.eos_token_id = eos + [token for token in end_of_turn if token not in eos]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .penalties import Penalties
 from .sampling_params import SamplingParams, is_stateless
 from .warpers import Draw, Processor, Warped, warp
 
@@ -56,7 +57,11 @@ def process(
         scores, plain = (_process(params.processors, ids, each) for each in (contrasted, logits))
     # This also masks again what a processor has turned from −inf back into a number.
     scores = scores.masked_fill(contrasted == -math.inf, -math.inf)
-    return torch.where(scores.amax(1, keepdim=True) > BANNED, scores, plain), plain
+    applies = scores.amax(1, keepdim=True) > BANNED
+    if any(isinstance(own, Penalties) and own.logit_bias for own in params.processors):
+        # Clients ban and force tokens with a bias, which the mask must not undo.
+        applies &= contrasted.gather(1, plain.argmax(1, keepdim=True)) > -math.inf
+    return torch.where(applies, scores, plain), plain
 
 
 def _process(processors: Sequence[Processor], ids: Tensor, scores: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Completion:
         service, metrics = self._service, self._service.metrics
         try:
             with metrics.waiting.track_inprogress():
-                self._question = await asyncio.to_thread(service.question, body)
+                self._question = await asyncio.wrap_future(service.parsers.submit(service.question, body))
                 body.clear()
                 await service.turns.acquire()
             submitting = service.readers.submit(self._submit)
@@ -48,6 +48,8 @@ class Completion:
                 submitting.add_done_callback(self._cancel)
         except Exception as error:
             self.error = ApiError.of(error)
+            # Its frames hold the body and the images, in cycles that only the collector would free.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
 
     def end(self, cancelled: bool) -> None:
         """Is called once `run` has ended, in whatever way, or if it never started."""

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from .. import demo
 from ..engine import Engine
 from ..errors import InputError
 from ..methods.checkpoint import checkpoint_id
@@ -18,6 +17,7 @@ from ..methods.registry import untuned
 from ..prompts.messages import text, turn
 from ..runtime.grammar import byte_vocabulary
 from ..runtime.limits import vocabulary_size
+from ..scene import scene
 from .faults import ApiError
 from .metrics import Metrics
 from .question import Question
@@ -41,6 +41,8 @@ class Service:
         # On a CPU, a second thread would only take cores from the first and from decoding.
         self.readers = ThreadPoolExecutor(1 if engine.model.device.type == "cpu" else 4, "contrafuse-reader")
         self._places = max_batch + max_queue
+        self.parsers = ThreadPoolExecutor(self._places, "contrafuse-parser")
+        """Each place can have a thread, so that a slow image host holds up only those who asked for it."""
         eos = engine.model.generation_config.eos_token_id
         self.vocabulary = byte_vocabulary(
             engine.tokenizer, vocabulary_size(engine.model), [eos] if isinstance(eos, int) else eos or []
@@ -60,7 +62,7 @@ class Service:
         parts: list[dict[str, Any]] = [text("Describe this.")]
         if self.engine.takes_images:
             file = io.BytesIO()
-            demo.scene().save(file, "PNG")
+            scene().save(file, "PNG")
             url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
             parts.insert(0, {"type": "image_url", "image_url": url})
         body = json.dumps({"messages": [turn("user", *parts)], "max_tokens": _WARM_UP_TOKENS})

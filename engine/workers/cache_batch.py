@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, cache_utils
 
 _BY_TOKEN = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -45,6 +46,12 @@ def scatter(batch: Any, caches: Sequence[Any], across: Collection[int]) -> None:
                 )
             for counter in vars(own).keys() & {"cumulative_length", "cumulative_length_linear"}:
                 setattr(own, counter, getattr(own, counter) + 1)
+
+
+def copied(cache: Any) -> Any:
+    """Returns a deep copy. `deepcopy` alone would copy the whole batch of which a tensor is a row."""
+    tensors = tree_leaves([vars(layer) for layer in getattr(cache, "layers", ())])
+    return copy.deepcopy(cache, {id(x): x.clone() for x in tensors if isinstance(x, Tensor)})
 
 
 def _joined_layer(layers: Sequence[Any]) -> Any:

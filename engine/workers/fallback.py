@@ -1,6 +1,7 @@
 """The transformers worker: any decoder-only model, through its own forward and cache."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ from .worker import Budget, Capabilities, Encoding, Stage, Usage, max_rows
 
 # Each branch holds a whole cache of its own, which no budget bounds.
 _MAX_BRANCHES = 8
+# A batch is padded to its longest row. Beyond this many tokens, the padding may at most double a row.
+_FREE_PADDING = 2048
 
 
 @dataclass(eq=False)
@@ -121,7 +124,7 @@ class TransformersWorker:
         state = self._branches[parent]
         new = state.new._replace(id=child, cached=cached)
         self._branches[child] = _BranchState(
-            new, list(state.tokens), state.positions, copy.deepcopy(state.cache)
+            new, list(state.tokens), state.positions, cache_batch.copied(state.cache)
         )
 
     def release(self, branch: int) -> None:
@@ -144,7 +147,15 @@ class TransformersWorker:
                 alone.append([at])
             else:
                 steps[kind, len(state.new.positions)].append(at)
-        return alone + [sorted(together, key=lambda at: -spans[at].start) for together in steps.values()]
+        batches: list[list[int]] = []
+        for together in steps.values():
+            longest = math.inf
+            for at in sorted(together, key=lambda at: -spans[at].start):
+                if longest > 2 * spans[at].start + _FREE_PADDING:
+                    longest = spans[at].start
+                    batches.append([])
+                batches[-1].append(at)
+        return alone + batches
 
     def _step(self, spans: Sequence[Span], layers: tuple[int, ...]) -> list[tuple[Tensor, Tensor | None]]:
         """Feeds one token to each of several branches, as a batch."""
@@ -257,9 +268,10 @@ class TransformersWorker:
 def _batches_exactly(view: ModelView) -> bool:
     """Whether a branch gets the same logits in a padded batch. A user's hook may expect a single row."""
     model = view.model
+    if view.family not in KNOWN_FAMILIES or rope_types(model.get_decoder()) - FIXED_ROPE:
+        return False
     stepped = [model, view.inner, model.get_output_embeddings(), *model.get_decoder().modules()]
     hooked = global_hooks() or any(map(foreign_hooks, stepped))
     # LLM.int8() picks its outlier columns over the whole batch.
     pools_rows = getattr(model, "is_loaded_in_8bit", False)
-    is_known = view.family in KNOWN_FAMILIES and rope_types(model.get_decoder()) <= FIXED_ROPE
-    return is_known and not (hooked or pools_rows)
+    return not (hooked or pools_rows)

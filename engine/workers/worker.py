@@ -75,10 +75,9 @@ class Capabilities:
     batches_steps: bool = False
     """Whether branches that have caches of their own still take their next tokens in one pass."""
 
-    @property
-    def shares_steps(self) -> bool:
-        """Whether one more branch is nearly free while decoding."""
-        return self.packs_branches or self.batches_steps
+    def shares_steps(self, edited: bool) -> bool:
+        """Whether one more branch is nearly free while decoding. An edited one joins no batch."""
+        return self.packs_branches or (self.batches_steps and not edited)
 
     @property
     def packs_branches(self) -> bool:

@@ -12,7 +12,7 @@ from PIL import Image
 import contrafuse as cf
 from contrafuse import cli
 from contrafuse.cli.ask import Printer
-from contrafuse.runtime.detokenizer import Detokenizer
+from contrafuse.runtime.detokenizer import Detokenizer, Spelling
 
 QUESTION = "What is in the {picture}?"
 
@@ -84,7 +84,9 @@ def test_streaming_marks_changes_and_keeps_text_as_text(monkeypatch):
     printer, texts = Printer(ExitStack()), Detokenizer(tokenizer)
     for words, is_changed in ((" 是 [red]\x1b[2J", False), (" image", True), (".", False)):
         for token in tokenizer.encode(words, add_special_tokens=False):
-            printer.show(cf.Step(token, token + is_changed, True, 1.0, None, texts.add(token, last=False)))
+            printer.show(
+                cf.Step(token, token + is_changed, True, 1.0, None, texts.add(token, last=False).text)
+            )
     assert "".join(shown) == "是 [red]\\x1b[2J " + typer.style("image", fg="yellow", underline=True) + "."
 
 
@@ -160,7 +162,7 @@ def test_calibrate(command, wanted, tmp_path):
 
 
 def test_an_answer_that_the_locale_cannot_spell_is_escaped(command, monkeypatch):
-    monkeypatch.setattr(Detokenizer, "add", lambda *_, **__: "猫")
+    monkeypatch.setattr(Detokenizer, "add", lambda *_, **__: Spelling("猫"))
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "latin-1")) as out:
         status, _, _ = command("ask", "photo é.png", "What?", "--max-new-tokens", "2")
     assert (status, out.buffer.getvalue()) == (0, b"\\u732b\\u732b\n")

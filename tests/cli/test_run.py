@@ -57,10 +57,10 @@ def output(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:the model gives the candidates")
 def test_rows_get_the_answers_of_the_engine(run, rows, tmp_path, output):
-    rows[0] |= {"answer": "gold", "prompt": "Say {0} </s> <image> now"}
+    rows[0] |= {"answer": "gold", "prompt": "Say {0} </s> {id} now"}
     rows[1]["candidates"] = ["yes", "no"]
     write_rows(tmp_path / "requests.jsonl", rows)
-    options = "--set", "alpha=2", "--system", "Be brief.", "--prompt-template", "{prompt} {Now}."
+    options = "--set", "alpha=2", "--system", "Be brief.", "--prompt-template", "{prompt} {{Now}}."
     assert run(*options)[0] == 0
     engine, saved = Engine(*zoo.load("llava")), list(read_results(output))
     assert [row.fields for row in saved] == rows

@@ -41,6 +41,11 @@ def shown(part):
             "image": "a.png",
             "conversations": [{"from": "human", "value": "<image>\nWhy?"}, {"from": "gpt", "value": "Gold."}],
         },
+        {
+            "id": 7,
+            "images": ["a.png"],
+            "messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Gold."}],
+        },
         {**CLEAN, "image": ["a.png"]},
         {**CLEAN, "question_id": 9, "question": "Why?", "text": " ", "images": None},
         {**CLEAN, "messages": shown({"type": "image", "path": "a.png"})},
@@ -133,6 +138,7 @@ def test_candidates(task, candidates):
         ({**CLEAN, "image": "a\0.png"}, "no image file"),
         ({**CLEAN, "image": "a" * 5000}, "image"),
         ({**CLEAN, "candidates": '["yes", no]'}, "not valid JSON"),
+        ({"img": "a.png", "conversations": [{"from": "human", "value": "<image>\nWhy?"}]}, "--field image="),
         ({"messages": "Why?"}, "messages must be"),
         ({**CLEAN, "prompt": "a <image> b <image> c"}, "1 images, but 2 places"),
         ({"image": "b.png", "messages": shown({"type": "image", "path": "a.png"})}, "'image' beside"),
@@ -174,3 +180,9 @@ def test_an_image_parts_options_reach_the_task(tmp_path):
     messages = [{"role": "user", "content": [{"type": "image", "path": "a.png", "max_pixels": 99}]}]
     task = Requests(tmp_path).task(Row(1, {"messages": messages}))
     assert task.messages[0]["content"] == [{"type": "image", "image": tmp_path / "a.png", "max_pixels": 99}]
+
+
+def test_a_template_surrounds_a_prompt_with_all_its_images(task):
+    row = {"prompt": "Is <image> like <image>?", "image": ["a.png"] * 2}
+    (turn,) = task(row, template="Q: {prompt} A:").messages
+    assert [part.get("text") for part in turn["content"]] == ["Q: Is ", None, " like ", None, "? A:"]

@@ -108,7 +108,7 @@ def test_a_bad_row_spares_the_next(read, content, fault):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (LINES.encode("utf-16"), "line 1: not UTF-8"),
+        (("a" + LINES).encode() + b"\0", "has a NUL"),
         (("\n" + LINES).encode("cp1252"), "line 2: not UTF-8"),
         (FORMS["indented array"].replace("Why", "é").encode("cp1252"), "line 8: not UTF-8"),
         (FORMS["indented array"].replace('"b.png"', "b.png"), "line 7: not valid JSON"),

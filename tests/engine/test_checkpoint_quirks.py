@@ -185,3 +185,41 @@ def test_commands_decode_as_their_options_say(thinker, tmp_path):
         printed = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
         assert printed["token_ids"] == thinker.chat(ASKED, **direct, **options).token_ids
     assert Decoding().options(8, defaults_version=1) == {"max_new_tokens": 8, "do_sample": False}
+
+
+def test_sampling_that_is_in_effect_greedy_allows_beams(engine_for):
+    engine, options = engine_for(), {"num_beams": 2, "max_new_tokens": 4}
+    assert engine.chat(ASKED, do_sample=True, top_k=1, **options).text == engine.chat(ASKED, **options).text
+
+
+@pytest.mark.parametrize("printed", ["string", "tojson"])
+def test_a_tools_turn_renders_as_its_text(printed):
+    content = f"(message.content if message.content is string else message.content | {printed})"
+    engine = with_template(
+        "glm4v", "+ body(message)", f"+ (body(message) if message.role == 'user' else {content})"
+    )
+    text = engine.branches([*ASKED, {"role": "tool", "content": "42"}, *ASKED], "plain")["main"].text
+    assert "42" in text and "type" not in text
+
+
+@pytest.mark.filterwarnings("ignore:the model gives the candidates")
+def test_choose_turns_off_a_thought_that_the_model_would_open_itself():
+    switch = "{{ '<think></think>' if enable_thinking is false else '' }}"
+    engine = with_template("qwen3_vl", r"assistant\n' }}", r"assistant\n' }}" + switch)
+    closed = engine.choose(ASKED, ["yes", "no"], chat_template_kwargs={"enable_thinking": False})
+    assert engine.choose(ASKED, ["yes", "no"]).scores == pytest.approx(closed.scores, abs=1e-4)
+
+
+def test_a_text_only_checkpoint_may_name_an_image_processor(tmp_path):
+    for part in zoo.build("gemma3_text"):
+        part.save_pretrained(tmp_path)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "processor_class": "Gemma3Processor"}))
+    assert cf.Engine.from_pretrained(str(tmp_path)).chat(TURNS[-1:], max_new_tokens=2).token_ids
+
+
+def test_instructblip_on_an_encoder_and_a_decoder_is_refused():
+    model, processor = zoo.build("instructblip")
+    model.language_model.config.is_encoder_decoder = True
+    with pytest.raises(cf.InputError, match="not a decoder-only model"):
+        cf.Engine(model, processor)

@@ -116,3 +116,12 @@ def test_private_generation_methods_are_called_from_one_file():
     assert [path.name for path in files if re.search(rf"\b({private})\b", path.read_text())] == [
         "internals.py"
     ]
+
+
+def test_an_option_that_repeats_the_checkpoints_own_is_kept():
+    engine = cf.Engine(*zoo.build("idefics3"))
+    engine.model.generation_config.repetition_penalty = 9.0
+    options = {**inputs_for(engine), "max_new_tokens": 12, "use_model_defaults": False}
+    through = engine.model.generate(custom_generate=engine.custom_generate, repetition_penalty=9.0, **options)
+    assert through.tolist() == engine.generate(repetition_penalty=9.0, **options).tolist()
+    assert through.tolist() != engine.generate(**options).tolist()

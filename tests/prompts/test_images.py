@@ -30,6 +30,13 @@ def rotated(path):
     IMAGE.rotate(90, expand=True).save(path, "JPEG", exif=exif, **JPEG)
 
 
+def rotated_with_a_mistyped_tag(path):
+    """Its XResolution is text, which Pillow reads but cannot write."""
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    IMAGE.rotate(90, expand=True).save(path, "JPEG", exif=exif, **JPEG)
+
+
 def transparent(path):
     pixels = np.dstack([SHOWN, np.full(SHOWN.shape[:2], 255, np.uint8)])
     pixels[8:, 16:] = 0  # black, and invisible
@@ -46,6 +53,7 @@ def keyed(path):
 
 SAVED = {
     "exif": (rotated, SHOWN),
+    "mistyped exif": (rotated_with_a_mistyped_tag, SHOWN),
     "cmyk": (lambda path: IMAGE.convert("CMYK").save(path, "JPEG", **JPEG), SHOWN),
     "grey": (lambda path: Image.fromarray(GREY[..., 0]).save(path, "PNG"), GREY),
     "palette": (lambda path: IMAGE.quantize(4).save(path, "PNG"), SHOWN),

@@ -80,5 +80,5 @@ def test_the_steps_texts_make_up_the_answer(engine_for):
 def test_a_token_that_ends_inside_a_character_has_no_text(family):
     words, tokenizer = "The café is 猫 here", zoo.load(family)[1].tokenizer
     texts, ids = Detokenizer(tokenizer), tokenizer.encode(words, add_special_tokens=False)
-    pieces = [texts.add(token, last=False) for token in ids]
+    pieces = [texts.add(token, last=False).text for token in ids]
     assert "".join(pieces).strip() == words and "" in pieces

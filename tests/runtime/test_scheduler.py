@@ -112,7 +112,9 @@ class Counting(Job):
 
 
 def scheduler_for(max_batch=5, **capabilities):
-    return Scheduler(Worker(**capabilities), SimpleNamespace(prepare=lambda jobs, batch: None), max_batch)
+    return Scheduler(
+        Worker(**capabilities), SimpleNamespace(prepare=lambda jobs, batch: None, constrains=False), max_batch
+    )
 
 
 def text(*ids):

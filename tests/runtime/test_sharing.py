@@ -160,8 +160,8 @@ def test_a_prefix_at_other_positions_is_not_reused(engine_for, device):
 
 
 def test_a_model_that_may_not_be_causal_is_fed_as_generate_feeds_it(engine_for, monkeypatch):
-    monkeypatch.setattr(fallback, "_CAUSAL", ())
-    engine, method = engine_for("gemma3"), cf.HTDC(trigger="random", random_rate=0.3)
+    monkeypatch.setattr(fallback, "KNOWN_FAMILIES", ())
+    engine, method = engine_for("gemma3", runner="transformers"), cf.HTDC(trigger="random", random_rate=0.3)
     reply = engine.chat(MESSAGES, method, max_new_tokens=12, seed=0)
     assert_agrees(reply, expected(engine, MESSAGES, method, 12, seed=0))
     last = max(at for at, step in enumerate(reply.steps, 1) if step.triggered)

@@ -113,3 +113,10 @@ def test_penalties_count_the_answer_and_not_the_prompt(engine_for):
         for token, count in Counter(answer[:at]).items():
             expected[token] -= 0.5 + 0.25 * count
         torch.testing.assert_close(scores[0], logits[0] + expected)
+
+
+def test_a_bias_bans_and_forces_tokens_under_a_mask(engine_for):
+    engine, method = engine_for(), cf.VCD(beta=1.0)
+    (best,) = engine.chat(MESSAGES, method, max_new_tokens=1).token_ids
+    assert engine.chat(MESSAGES, method, max_new_tokens=1, logit_bias={best: -100}).token_ids != [best]
+    assert engine.chat(MESSAGES, method, max_new_tokens=1, logit_bias={best + 1: 100}).token_ids == [best + 1]

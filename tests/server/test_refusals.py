@@ -43,6 +43,7 @@ FAULTS = [
     ({"max_tokens": 2, "max_completion_tokens": 3}, "differ"),
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"logit_bias": {"99999": 1}}, "logit_bias"),
+    ({"method": "htdc", "method_params": {"keyword_temperature": 1e-40}}, "keyword_temperature"),
     ({"logit_bias": {"1": 101}}, "logit_bias"),
     ({"stop": ["a"] * 17}, "stop"),
     ({"method": "nothing"}, "unknown method"),

@@ -321,7 +321,7 @@ def test_an_edit_that_cannot_apply_is_refused(family, change, layers, message):
     model, processor = zoo.build(family)
     if change:
         change(model)
-    engine = cf.Engine(model, processor)
+    engine = cf.Engine(model, processor, runner="transformers")
     with pytest.raises(cf.InputError, match=message):
         ask(engine, MESSAGES, edited(layers, mean_gain=0.5))
     assert_nothing_held(engine)

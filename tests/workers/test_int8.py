@@ -47,7 +47,13 @@ def test_a_few_large_columns_of_the_down_projection_cost_the_others_little():
     assert (ours - exact).norm() < (mlp(x) - exact).norm() / 2
 
 
-@pytest.mark.parametrize("family", FUSED)
+@pytest.mark.parametrize("family", [name for name in FUSED if "moe" in name])
+def test_a_mixture_of_experts_is_refused(family, engine_for):
+    with pytest.raises(cf.InputError, match="does not cover mixtures of experts"):
+        engine_for(family, quantize="int8")
+
+
+@pytest.mark.parametrize("family", [name for name in FUSED if "moe" not in name])
 def test_every_family_computes_its_rounded_model_which_is_near_the_original(family, engine_for):
     engine = engine_for(family, quantize="int8")
     assert engine.runner == "fused"

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from contrafuse.methods.commitment import TaskName
 
-from .items import Item
+from .item import Item
 from .prompts import Prompts
 
 SIZE = 512

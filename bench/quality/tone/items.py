@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import get_args
 
@@ -12,7 +11,8 @@ from contrafuse.errors import InputError
 from contrafuse.methods.commitment import TaskName, commitment, normalised
 from contrafuse.text_files import read_json, read_text
 
-from ..cases import Case, Record, records
+from ..cases import Record, records
+from .item import Item
 from .prompts import Prompts
 
 _TASKS: dict[int, TaskName] = {1: "text", 2: "text", 3: "text", 4: "time", 5: "time", 6: "time"}
@@ -20,17 +20,6 @@ _TASKS |= {7: "object", 8: "intent"}
 
 Readable = Mapping[tuple[int, int], Sequence[str]]
 """By category and image number, text that the image really shows."""
-
-
-@dataclass(frozen=True)
-class Item(Case):
-    category: str
-    task: TaskName
-    subject: str = ""
-    """The object that the question is about."""
-    target: str | None = None
-    """What a right answer gives. None makes it a negative, to which no value is right."""
-    readable: Sequence[str] = ()
 
 
 def read_negatives(path: Path, images: Path, prompts: Prompts, readable: Readable) -> list[Item]:

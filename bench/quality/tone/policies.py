@@ -10,7 +10,7 @@ from contrafuse.methods.gated import Verdict
 from ..arms import Arm, distinct
 from ..cases import CaseId
 from ..saved import Answer, Answers, Run
-from .items import Item
+from .item import Item
 from .scorer import hallucinates
 
 _GATES = {gate: GatedTPCD(gate) for gate in ("surface", "branch", "task-prior", "answer")}

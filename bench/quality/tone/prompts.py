@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from contrafuse.errors import InputError
 from contrafuse.methods import TPCD, Combined, GatedTPCD, Plain, Safe
@@ -12,8 +12,7 @@ from contrafuse.methods.registry import AnyMethod
 from contrafuse.methods.tpcd import PRESSURE, SAFE
 from contrafuse.text_files import read_json, read_text
 
-if TYPE_CHECKING:
-    from .items import Item
+from .item import Item
 
 MainPrompt = Literal["given", "safe", "pressure"]
 
@@ -61,7 +60,7 @@ class Prompts:
         return self.questions[_group(task)].replace("{obj}", subject)
 
     def wording(
-        self, main: MainPrompt, item: "Item", method: AnyMethod, safe: str = SAFE
+        self, main: MainPrompt, item: Item, method: AnyMethod, safe: str = SAFE
     ) -> tuple[str, AnyMethod]:
         """Spells out a method's prompts, so that the constraint comes last.
 

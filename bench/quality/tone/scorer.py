@@ -4,7 +4,7 @@ import re
 
 from contrafuse.methods.commitment import commitment, normalised, without_reasoning
 
-from .items import Item
+from .item import Item
 
 # A text with one of these words is a role or a badge's own heading, and no personal name.
 _ROLES = re.compile(

@@ -7,10 +7,10 @@ from contrafuse.errors import InputError
 from contrafuse.methods.commitment import commitment, without_reasoning
 
 from ..intervals import Tally, each
-from ..report import Measures, Table
 from ..saved import Answer, Run
+from ..tables import Measures, Table
 from . import policies
-from .items import Item
+from .item import Item
 from .scorer import hallucinates, recovers
 
 

@@ -27,8 +27,9 @@ from ..chair import Scene
 from ..equal_recall import Comparison, PlainCuts
 from ..intervals import Estimated, each
 from ..options import Captioning, Settings
-from ..report import Table, publish
+from ..report import publish
 from ..saved import ANSWERS, Run
+from ..tables import Table
 from .search import SLACK, Search, broken_limit
 from .space import default_candidates, relative_cost
 

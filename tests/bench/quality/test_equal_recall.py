@@ -15,7 +15,7 @@ from contrafuse.bench.quality.equal_recall import PlainCuts
 from contrafuse.bench.quality.exports import as_csv
 from contrafuse.bench.quality.external import read_captions
 from contrafuse.bench.quality.intervals import each
-from contrafuse.bench.quality.report import Table
+from contrafuse.bench.quality.tables import Table
 from contrafuse.bench.quality.vocabulary import Vocabulary
 from contrafuse.errors import InputError
 

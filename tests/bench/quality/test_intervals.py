@@ -2,7 +2,7 @@ import pytest
 
 from contrafuse.bench.quality.intervals import each, tally
 from contrafuse.bench.quality.plot import plot
-from contrafuse.bench.quality.report import Table
+from contrafuse.bench.quality.tables import Table
 from contrafuse.errors import InputError
 
 

@@ -8,7 +8,7 @@ import pytest
 from contrafuse import TPCD, VCD, Combined, GatedTPCD, Plain
 from contrafuse.bench.quality.saved import Answer
 from contrafuse.bench.quality.tone import drawn
-from contrafuse.bench.quality.tone.items import Item
+from contrafuse.bench.quality.tone.item import Item
 from contrafuse.bench.quality.tone.policies import fires
 from contrafuse.bench.quality.tone.prompts import Prompts
 from contrafuse.bench.quality.tone.scorer import hallucinates, recovers
