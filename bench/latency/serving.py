@@ -71,7 +71,7 @@ class Report:
         cells = (
             [
                 *(row.entrant, str(row.clients), cell(row.prompt_tokens, ".0f"), cell(row.tokens, ".0f")),
-                *(cell(row.requests_per_s, ".2f"), cell(ours[row.clients] / row.requests_per_s, ".2f")),
+                *(cell(row.requests_per_s, ".3f"), cell(ours[row.clients] / row.requests_per_s, ".2f")),
                 cell(self.first_token_ms[row.entrant] if row.clients == 1 else None, ".1f"),
             ]
             for row in self.rows

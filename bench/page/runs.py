@@ -20,6 +20,8 @@ _BRIEF = f"{_SHORT} --method plain,tpcd --peer generate,loop"
 RUNS = {
     "photograph": f"latency {_PHOTO} --new-tokens 128 --method plain,tpcd,htdc,vcd,icd "
     "--peer generate,batched --rounds 1 --no-memory",
+    # Only for HTDC is the loop, with its lazy probes, faster than a batch.
+    "photograph-htdc": f"latency {_PHOTO} --new-tokens 128 --method htdc --peer loop --rounds 1 --no-memory",
     "shell-256m": "shell photo.jpg --llama-cpp llama.cpp --rounds 2",
     "shell-500m": "shell photo.jpg --llama-cpp llama.cpp --rounds 1 "
     "--model HuggingFaceTB/SmolVLM-500M-Instruct",
@@ -41,8 +43,8 @@ RUNS = {
     "missed-drafts": "latency --image-count 0 --no-memory --method plain,tpcd --temperature 5 "
     "--draft-tokens 0 --also drafts --peer none --rounds 7",
     "memory": f"{_TILE} --new-tokens 16 --method plain,tpcd,htdc,vcd --peer generate --rounds 1",
-    "serve": "serve photos/*.jpg --llama-cpp llama.cpp --processor do_image_splitting=false "
-    "--processor do_resize=false --processor 'size={\"longest_edge\": 0}'",
+    # llama.cpp cannot be held to one tile, so all cut a photograph into five.
+    "serve": "serve photos/*.jpg --llama-cpp llama.cpp --processor 'size={\"longest_edge\": 1024}'",
     "drafts": "drafts photos/*.jpg --processor do_image_splitting=false",
     "pope": "throughput pope.json --images val2014 --processor do_image_splitting=false --method tpcd "
     "--prompt-template '{prompt} Please answer this question with one word.' --baseline-rows 6",

@@ -52,11 +52,14 @@ def _matching(records: list[dict[str, Any]], **wanted: str) -> list[dict[str, An
     return [record for record in records if wanted.items() <= record.items()]
 
 
-def _methods(name: str, read: Read) -> str:
-    report = read(name)
+def _methods(names: list[str], read: Read) -> str:
+    """A method's row is from the last of these runs that has it."""
+    runs = {
+        own["method"]: (own, run) for run in map(read, names) for own in _matching(run["rows"], entrant=_OURS)
+    }
 
     def rows() -> Iterator[list[str]]:
-        for own in _matching(report["rows"], entrant=_OURS):
+        for own, report in runs.values():
             (ratio,) = _matching(report["speedups"], method=own["method"], entrant=_OURS, against=FASTEST)
             int8 = next(iter(_matching(report["rows"], method=own["method"], entrant=_INT8)), {})
             yield [
@@ -142,7 +145,8 @@ def _servers(read: Read) -> str:
     ours = {row["clients"]: row["requests_per_s"] for row in _matching(report["rows"], entrant=SERVER)}
     cells = (
         [
-            *(row["entrant"], str(row["clients"]), cell(row["requests_per_s"], ".2f")),
+            *(row["entrant"], str(row["clients"]), cell(row["prompt_tokens"], ".0f")),
+            cell(row["requests_per_s"], ".3f"),
             cell(None if row["entrant"] == SERVER else ours[row["clients"]] / row["requests_per_s"], ".2f"),
             cell(report["first_token_ms"][row["entrant"]] if row["clients"] == 1 else None, ".0f"),
         ]
@@ -151,6 +155,7 @@ def _servers(read: Read) -> str:
     header = [
         "Program",
         "Clients",
+        "Prompt tokens",
         "Requests a second",
         "Ours, times as fast",
         "First token without an image, ms",
@@ -164,7 +169,8 @@ def _commands(read: Read) -> str:
 
 
 _TABLES: dict[str, Callable[[Read], str]] = {
-    **{name: partial(_methods, name) for name in ("photograph", "one-tile")},
+    "photograph": partial(_methods, ["photograph", "photograph-htdc"]),
+    "one-tile": partial(_methods, ["one-tile"]),
     **{name: partial(_shell, name) for name in ("shell-256m", "shell-500m")},
     "workloads": _workloads,
     "options": _options,

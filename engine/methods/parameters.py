@@ -28,7 +28,6 @@ class Range:
 
 
 Weight = Annotated[float, Range(0)]
-Positive = Annotated[float, Range(0, open_low=True)]
 Share = Annotated[float, Range(0, 1)]
 Count = Annotated[int, Range(1)]
 Seed = Annotated[int, Range(0, 2**63 - 1)]

@@ -19,7 +19,6 @@ from ..rules import Lens, Rules
 
 Launch = Callable[[], object]
 
-SILU = (1.0, 0.0)
 GELU = (2 * math.sqrt(2 / math.pi), 0.044715 * 2 * math.sqrt(2 / math.pi))
 """An activation is x · sigmoid(a · x + b · x³). GELU's tanh form is one, as 1 + tanh(u) = 2 · sigmoid(2u)."""
 
@@ -125,12 +124,14 @@ TowerLinear = Callable[[Tensor, Linear], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class TowerOps:
-    """What a backend offers a vision tower in place of torch's own ops. These are called, and not bound."""
+    """What a backend offers transformers' modules in place of torch's own ops. These are not bound."""
 
     dtypes: tuple[torch.dtype, ...]
-    """Those that `attend` and `activate` take."""
+    """Those that `project`, `attend` and `activate` take."""
     linears: Mapping[torch.dtype, TowerLinear]
     """linear(x), for the dtypes of weights with which it is faster than the torch definition."""
+    project: TowerLinear
+    """linear(x) for a few tokens, at the speed at which the weights can be read."""
     attend: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     """softmax(scale · q · kᵀ) · v, from [batch, heads, tokens, ·] to [batch, tokens, heads, ·]."""
     activate: Callable[[Tensor, float, float], Tensor]

@@ -130,6 +130,7 @@ def _tower_ops(isa: str) -> TowerOps:
     return TowerOps(
         DTYPES,
         linears,
+        project=partial(project, instruction_set=isa),
         attend=partial(full_attention, instruction_set=isa),
         activate=partial(activate, instruction_set=isa),
         # One tile's activations stay in cache. Only AMX gains more from a longer product.

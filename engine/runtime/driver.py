@@ -15,6 +15,8 @@ from .job import Job
 from .scheduler import Scheduler
 
 _POLL_SECONDS = 0.002
+# A client's next request often follows at once, and new threads take some 10 ms to spread over the cores.
+_LINGER_SECONDS = 0.5
 
 
 class Driver:
@@ -32,7 +34,7 @@ class Driver:
         self._local = threading.local()
         self._stream: torch.cuda.Stream | None = None
         self._background: dict[Job, Callable[[], object]] = {}
-        self._background_lock = threading.Lock()
+        self._background_lock = threading.Condition(threading.Lock())
         self._thread: threading.Thread | None = None
         self._exiting = False
         release_threads()  # the thread that loaded the model need not be the one that runs it
@@ -59,6 +61,7 @@ class Driver:
                 atexit.register(self._stop)
             self._background[job] = on_done
             self.scheduler.add(job)
+            self._background_lock.notify()
 
     def abort(self, jobs: Iterable[Job]) -> None:
         """Frees the jobs' KV now, or at the end of the pass that is under way."""
@@ -70,7 +73,7 @@ class Driver:
     def run_until(self, ready: Callable[[], object]) -> None:
         self.require_usable()
         while not ready():
-            if self._thread in (None, threading.current_thread()):
+            if not self._background or self._thread is threading.current_thread():
                 with self._priority:
                     pass
                 # This never waits long, since another thread that is stepping may finish our job for us.
@@ -142,7 +145,7 @@ class Driver:
     def _serve(self) -> None:
         while True:
             with self._background_lock:
-                if not self._background:
+                if not self._background_lock.wait_for(lambda: self._background, _LINGER_SECONDS):
                     atexit.unregister(self._stop)
                     self._thread = None
                     return

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..ops.contract import TowerOps
 from ..prompts.batch import TOKEN_INPUTS
 from ..prompts.prompt import Prompt
 from . import cache_batch
@@ -23,6 +24,7 @@ from .feature_cache import FeatureCache
 from .forward_batch import Features, ForwardBatch, NewBranch, Output, Span
 from .layer_taps import LayerTaps
 from .model_view import ModelView, shallow
+from .tower import project_steps
 from .worker import Budget, Capabilities, Encoding, Stage, Usage, max_rows
 
 # Each branch holds a whole cache of its own, which no budget bounds.
@@ -45,10 +47,13 @@ class _BranchState:
 class TransformersWorker:
     name = "transformers"
 
-    def __init__(self, view: ModelView, images: FeatureCache, vocabulary: int) -> None:
+    def __init__(self, view: ModelView, images: FeatureCache, vocabulary: int, ops: TowerOps | None) -> None:
         self._view, self._model, self._images = view, view.model, images
         self._cache_argument = "cache" if "cache" in view.arguments else "past_key_values"
         batches_steps = _batches_exactly(view)  # The taps add hooks of our own.
+        if ops and batches_steps:  # torch takes nearly twice as long over two rows as over one.
+            for module in (view.model.get_decoder(), view.model.get_output_embeddings()):
+                project_steps(view.private(module), ops)
         self._taps = LayerTaps(view)
         self._editor = AttentionEditor(view)
         self._branches: dict[int, _BranchState] = {}

@@ -66,7 +66,8 @@ def select_worker(model: Any, settings: WorkerSettings, vocabulary: int) -> Sele
     if view.family == "instructblip":  # Branches with other queries share all but the Q-Former's work.
         view.replace_tower(images.remembering)
     if isinstance(decoder, str):
-        return Selection(TransformersWorker(view, images, vocabulary), decoder, ladder)
+        ops = None if altered else ladder.backend.tower
+        return Selection(TransformersWorker(view, images, vocabulary, ops), decoder, ladder)
     worker = FusedWorker(view, decoder, ladder.backend, images, budget - budget // 8)
     return Selection(worker, f"{model.config.model_type} is a family of the fused decoder", ladder)
 

@@ -1,10 +1,11 @@
-"""The vision tower on a backend's ops, where they are faster than torch's defaults."""
+"""The vision tower and a transformers decoder on a backend's ops, where they are faster than torch's defaults."""
 
 import copy
 import inspect
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.activations import GELUTanh, QuickGELUActivation
@@ -16,6 +17,7 @@ from .int8 import Int8Linear, linear_of
 from .model_view import shallow
 
 _NAME = "contrafuse_tower"
+_STEP_TOKENS = 32
 _ACTIVATIONS = {GELUTanh: GELU, QuickGELUActivation: (1.702, 0.0)}
 
 
@@ -36,6 +38,20 @@ def accelerated(module: nn.Module, ops: TowerOps) -> nn.Module:
         twin.config, twin.tower_ops = copy.copy(module.config), ops
         twin.config._attn_implementation_internal = _NAME
     return twin  # type: ignore[no-any-return]
+
+
+def project_steps(module: Any, ops: TowerOps) -> None:
+    """Makes a private module's linears, and private copies of its descendants', use `ops.project`."""
+    for name, child in list(module.named_children()):
+        setattr(module, name, twin := shallow(child))
+        project_steps(twin, ops)
+    if _is_dense_linear(module) and (linear := linear_of(module)).weight.dtype in ops.dtypes:
+        module.forward = partial(_step_linear, ops.project, linear, shallow(module))
+
+
+def _step_linear(op: TowerLinear, linear: Linear, module: Any, x: Tensor) -> Tensor:
+    is_step = 0 < x.numel() <= _STEP_TOKENS * x.shape[-1] and not torch.is_autocast_enabled("cpu")
+    return _linear(op, linear, module, x) if is_step else module.forward(x)
 
 
 def _is_dense_linear(module: nn.Module) -> bool:

@@ -89,3 +89,18 @@ def test_a_native_activation_is_the_activation(monkeypatch, name, dtype, isa):
         torch.testing.assert_close(accelerated(activation)(values), expected, equal_nan=True)
     assert len(calls) == 3
     assert not accelerated(activation)(torch.tensor([torch.inf, -torch.inf], dtype=dtype)).isfinite().any()
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_5", "mllama"])
+def test_the_transformers_runner_takes_its_steps_on_the_native_kernel_and_patches_nothing(
+    monkeypatch, family
+):
+    calls, (model, processor) = counted(monkeypatch, "project"), zoo.build(family)
+    messages = zoo.conversation("Why?", zoo.picture(0))
+    ours, theirs = (
+        cf.Engine(model, processor, runner="transformers", backend=b) for b in ("native", "torch")
+    )
+    expected = theirs.chat(messages, "tpcd", max_new_tokens=6).token_ids
+    assert not calls
+    assert ours.chat(messages, "tpcd", max_new_tokens=6).token_ids == expected and calls
+    assert not any("forward" in vars(module) for module in model.modules())
