@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -11,14 +12,16 @@ import pytest
 import zoo
 
 import contrafuse as cf
+from contrafuse.bench.page.tables import filled
 
 ROOT = Path(__file__).parents[1]
 # A module may import from its own level and from those below it.
 LEVELS = [
     {"bench"},
+    {"demo"},
     {"cli"},
     {"integrations", "server"},
-    {"datasets", "demo"},
+    {"datasets"},
     {"api", "__init__"},
     {"engine"},
     {"analysis", "chat_request", "loading"},
@@ -29,7 +32,7 @@ LEVELS = [
     {"ops"},
     {"triton_kernels"},
     {"internals", "decoding"},
-    {"rules", "errors", "lru", "qformer", "thoughts", "text_files", "_cpu"},
+    {"rules", "errors", "lru", "qformer", "scene", "thoughts", "text_files", "_cpu"},
 ]
 PACKAGES = {
     "engine": "contrafuse",
@@ -62,6 +65,19 @@ def test_imports_run_one_way():
             if own in ("triton_kernels", "rules"):
                 allowed = top in {"torch", "triton", *sys.stdlib_module_names} or part in (own, "rules")
                 assert allowed, f"{path} imports {name}"
+
+
+def test_no_benchmark_modules_import_each_other_in_a_circle():
+    modules = {}
+    for path in SOURCES:
+        folder, *inner = path.relative_to(ROOT).with_suffix("").parts
+        if folder == "bench":
+            modules[".".join([PACKAGES[folder], *inner])] = path
+    uses = {
+        name: {own for used in imports(path) for own in (used, used.rpartition(".")[0]) if own in modules}
+        for name, path in modules.items()
+    }
+    assert len(list(TopologicalSorter(uses).static_order())) == len(modules)
 
 
 def test_imports_within_a_folder_are_relative():
@@ -105,10 +121,17 @@ assert state() == before
     subprocess.run([sys.executable, "-P", "-c", script], check=True)
 
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These two have tests of their own, with the files and kernels that their examples need.
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
+# These have tests of their own, with the files and kernels that their examples need.
 EXAMPLES = [
-    page for page in PAGES if "```python" in page.read_text() and page.stem not in ("kernels", "datasets")
+    page
+    for page in PAGES
+    if "```python" in page.read_text() and page.stem not in ("kernels", "datasets", "recipes")
 ]
 
 
@@ -127,5 +150,17 @@ def test_the_docs_examples_run(page, tiny_checkpoint, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_docs_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings], target
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "docs/performance.md"], ids=lambda page: page.name
+)
+def test_the_speed_tables_are_those_of_the_stored_runs(page):
+    assert "<!-- end -->" in page.read_text()
+    assert filled(page.read_text(), ROOT / "docs/performance") == page.read_text()
