@@ -39,7 +39,7 @@ def sources(tmp_path_factory):
         run("git", *command, cwd=clone)
     run(sys.executable, "-P", "-m", "build", "--outdir", dist, clone)
     return {
-        "git": f"git+{clone.as_uri()}",
+        "git": f"git+file://localhost{clone}",  # With an extra, older pips need a host.
         "sdist": next(dist.glob("*.tar.gz")),
         "wheel": next(dist.glob("*.whl")),
     }
