@@ -84,7 +84,7 @@ def test_settings_from_text():
         pytest.param("vcd", "noise_seed=1" + "0" * 400, "an integer from 0", id="huge"),
         pytest.param("vcd", "alpha=" + "[" * 10**5, "a finite number", id="nested"),
         ("htdc", "layers=1,2,3", "a list in brackets"),
-        ("htdc", "trigger_temperature=0", "above 0"),
+        ("htdc", "trigger_temperature=0", "at least 1e-30"),
         ("htdc", "trigger=never", "one of 'hesitation'"),
         ("htdc", "alpha=1", "htdc has no parameter 'alpha'; it has lambda_v"),
         ("htdc", "layers", "key=value"),
