@@ -1,4 +1,4 @@
-"""The vision tower and a transformers decoder on a backend's ops, where they are faster than torch's defaults."""
+"""The vision tower and a transformers decoder on a backend's ops, where those are faster than torch's."""
 
 import copy
 import inspect
