@@ -42,7 +42,7 @@ LANGUAGE_MODELS = {
     "glm4v_text": Blocks(
         post_norms=("post_self_attn_layernorm", "post_mlp_layernorm"), rope_pairs="neighbours in a part"
     ),
-    "glm4v_moe_text": Blocks(rope_pairs="halves of a part", settings=_EXPERTS),
+    "glm4v_moe_text": Blocks(rope_pairs="halves of a part", settings=f"{_EXPERTS} partial_rotary_factor"),
     "gemma3_text": Blocks(
         qk_norm=True,
         mlp_norm="pre_feedforward_layernorm",
@@ -85,7 +85,7 @@ FIXED_ROPE = {"default", "linear", "llama3", "yarn", "dynamic"}
 
 # Fields whose effect the decoder reads off the modules, is checked below, or is absent at inference.
 _KNOWN_FIELDS = frozenset(
-    """attention_bias attention_dropout bos_token_id eos_token_id head_dim hidden_act hidden_size
+    """attention_bias attention_dropout base_model_tp_plan bos_token_id eos_token_id head_dim hidden_act hidden_size
     ignore_keys_at_rope_validation
     initializer_range intermediate_size layer_types max_position_embeddings max_window_layers mlp_bias
     num_attention_heads num_hidden_layers num_key_value_heads pad_token_id pretraining_tp rms_norm_eps
