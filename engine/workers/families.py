@@ -85,8 +85,8 @@ FIXED_ROPE = {"default", "linear", "llama3", "yarn", "dynamic"}
 
 # Fields whose effect the decoder reads off the modules, is checked below, or is absent at inference.
 _KNOWN_FIELDS = frozenset(
-    """attention_bias attention_dropout base_model_tp_plan bos_token_id eos_token_id head_dim hidden_act hidden_size
-    ignore_keys_at_rope_validation
+    """attention_bias attention_dropout base_model_tp_plan bos_token_id eos_token_id head_dim
+    hidden_act hidden_size ignore_keys_at_rope_validation
     initializer_range intermediate_size layer_types max_position_embeddings max_window_layers mlp_bias
     num_attention_heads num_hidden_layers num_key_value_heads pad_token_id pretraining_tp rms_norm_eps
     rope_parameters sliding_window tie_word_embeddings use_cache use_sliding_window vocab_size""".split()  # noqa: SIM905
