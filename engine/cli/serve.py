@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..decoding import GREEDY
+from ..decoding import Decoding
 from ..errors import InputError
 from ..server.settings import Access, Defaults
 from . import flags
@@ -51,8 +51,7 @@ def serve(
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise InputError("the server needs its extra; in contrafuse's folder, run pip install '.[serve]'")
     access = Access(host, api_key, keyless, names or (), image_hosts or ())
-    if repetition_penalty <= 0:
-        raise InputError(f"--repetition-penalty must be above 0, not {repetition_penalty}")
+    options = Decoding(repetition_penalty=repetition_penalty).options(max_new_tokens)
     with busy("Starting"):
         from ..server import listener
 
@@ -62,11 +61,7 @@ def serve(
 
         name = name or (Path(source.model).resolve().name if Path(source.model).is_dir() else source.model)
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        options = {
-            **GREEDY.options(max_new_tokens),
-            "repetition_penalty": repetition_penalty,
-            **source.prompting,
-        }
+        options |= source.prompting
         defaults = Defaults(name, flags.parse_method(method, settings), options, sampling, system)
     engine = source.load(max_batch=max_batch, cache_bytes=cache_bytes)
     with busy("Warming up"):

@@ -79,13 +79,9 @@ def filled(template: str, row: Row, prompt: str | None) -> str:
             return prompt
         if row.has(match[2]):
             own = row.named(match[2])
-            return (
-                own
-                if isinstance(own, str)
-                else ""
-                if own is None
-                else json.dumps(own, ensure_ascii=False, default=str)
-            )
+            if isinstance(own, str | None):
+                return own or ""
+            return json.dumps(own, ensure_ascii=False, default=str)
         if match[2].isidentifier():
             raise MissingFieldError.of(
                 row, f"{match[0]} in the template", f"write {{{match[0]}}} if that is text"

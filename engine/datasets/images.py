@@ -1,14 +1,13 @@
 """The images behind a task, and digests that tell when one of their files has changed."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
 from ..engine import Task
 from ..errors import InputError
-from ..prompts.images import ImageSource, is_inline, is_url
+from ..prompts.images import ImageSource, is_path
 from ..prompts.messages import normalize
 
 _REMEMBERED_FILES = 2**14
@@ -29,12 +28,7 @@ class Digests:
 
     def of(self, task: Task) -> list[str | None]:
         """The digest of each of the task's images, or None for one that is not a readable file."""
-        return [
-            self._of_file(Path(source))
-            if isinstance(source, str | os.PathLike) and not (is_url(source) or is_inline(source))
-            else None
-            for source in sources(task)
-        ]
+        return [self._of_file(Path(source)) if is_path(source) else None for source in sources(task)]
 
     def changed(self, task: Task, stored: Sequence[str | None]) -> ImageSource | None:
         """An image whose file is still there, but holds something else than it did."""

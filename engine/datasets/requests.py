@@ -86,7 +86,8 @@ class Requests:
         for row in self._rows(path):
             prompt_is_unused = prompt_is_unused and self._asks(row)
             try:
-                item = Item(self._stored(row), self.task(row), row.line)
+                task = self.task(row)
+                item = Item(task.fields or {}, task, row.line)
             except InputError as error:
                 item = Item(self._stored(row), error, row.line)
             all_missing &= isinstance(item.task, MissingFieldError)

@@ -16,15 +16,14 @@ from ..errors import InputError
 class Range:
     low: float = -math.inf
     high: float = math.inf
-    open_low: bool = False
 
     def __contains__(self, value: float) -> bool:
-        return self.low <= value <= self.high and not (self.open_low and value == self.low)
+        return self.low <= value <= self.high
 
     def __str__(self) -> str:
         if self.high < math.inf:
             return f"from {self.low} to {self.high}"
-        return f"above {self.low}" if self.open_low else f"of at least {self.low}"
+        return f"of at least {self.low}"
 
 
 Weight = Annotated[float, Range(0)]

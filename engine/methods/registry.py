@@ -118,7 +118,7 @@ def from_description(description: Mapping[str, Any]) -> AnyMethod:
             nested = isinstance(value, Mapping) and "name" in value
             parameters[key] = from_description(value) if nested else _whole(value, known[key])
         elif key not in ("name", CODE_KEY):
-            raise _unknown_parameter(kind, key)
+            raise _unknown_parameter(kind.name, key, hints(kind))
     try:
         return kind(**parameters)
     except TypeError as error:
@@ -161,9 +161,7 @@ def with_parameters(method: Any, parameters: Mapping[str, Any]) -> Any:
     known, changes = {} if isinstance(method, Tuned) else hints(type(method)), {}
     for key, value in parameters.items():
         if key not in known:
-            raise InputError(
-                f"{method.name} has no parameter {key!r:.200}; it has {', '.join(known) or 'none'}"
-            )
+            raise _unknown_parameter(method.name, key, known)
         if isinstance(inner := getattr(method, key), Parameters) and isinstance(value, str | Mapping):
             own = {"name": value} if isinstance(value, str) else dict(value)
             changes[key] = with_parameters(named(own.pop("name")) if "name" in own else inner, own)
@@ -217,8 +215,8 @@ def _whole(value: Any, hint: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _unknown_parameter(kind: type[Parameters], key: str) -> InputError:
-    return InputError(f"{kind.name} has no parameter {key!r:.200}; it has {', '.join(hints(kind)) or 'none'}")
+def _unknown_parameter(name: str, key: str, known: Iterable[str]) -> InputError:
+    return InputError(f"{name} has no parameter {key!r:.200}; it has {', '.join(known) or 'none'}")
 
 
 def _imported(name: str) -> Any:
@@ -237,7 +235,7 @@ def _with_parameter(method: Any, key: str, text: str) -> Any:
     key, _, inner = key.partition(".")
     known = hints(type(method))
     if key not in known or (inner and not is_dataclass(getattr(method, key))):
-        raise _unknown_parameter(type(method), key)
+        raise _unknown_parameter(method.name, key, known)
     if inner:
         return replace(method, **{key: _with_parameter(getattr(method, key), inner, text)})
     if known[key] is Method:

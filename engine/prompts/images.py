@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import urlsplit
 from urllib.request import url2pathname, urlopen
 
@@ -110,6 +110,10 @@ def _pixels_by_header(source: object) -> int:
 
 def is_url(source: object) -> bool:
     return isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
+
+
+def is_path(source: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(source, str | os.PathLike) and not (is_url(source) or is_inline(source))
 
 
 def _file(source: object) -> Path | io.BytesIO:

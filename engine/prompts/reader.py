@@ -4,8 +4,8 @@ import copy
 import hashlib
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from ..lru import LRU
 from .batch import split
 from .codec import ESCAPE, Codec
 from .expansion import Expansion
-from .images import is_inline, is_url, load_image, load_images
+from .images import is_path, load_image, load_images
 from .messages import Message, image_options, normalize, without_empty_keys
 from .options import check_scale, processor_options, truncation_length
 from .parser import Parser
@@ -80,11 +80,7 @@ class Reader:
     def check(self, messages: object) -> None:
         """Refuses malformed messages and missing files, without decoding any image."""
         for source in normalize(messages, str)[1]:
-            if (
-                isinstance(source, os.PathLike | str)
-                and not (is_url(source) or is_inline(source))
-                and not os.path.isfile(source)  # noqa: PTH113 (it never raises)
-            ):
+            if is_path(source) and not os.path.isfile(source):  # noqa: PTH113 (it never raises)
                 load_image(source)
 
     def load(self, messages: object, processor_kwargs: Mapping[str, Any]) -> Loaded:
@@ -150,10 +146,8 @@ class Reader:
 
     def pixels(self, images: Sequence[Image.Image], options: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the image processor alone."""
-        try:
+        with _reporting_refusals():
             return dict(self.processor.image_processor(images, **options, return_tensors="pt"))
-        except (ValueError, TypeError, StrictDataclassError) as error:
-            raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error
 
     def recover(self, prompt: Prompt) -> list[Recovered]:
         """Returns the conversation behind some tokens, or several if the template writes them alike."""
@@ -239,14 +233,12 @@ class Reader:
         # Only the tokenizer is locked, so that threads process their images side by side.
         processor = copy.copy(self.processor)
         processor.tokenizer = LockedTokenizer(processor.tokenizer)
-        try:
+        with _reporting_refusals():
             inputs = processor(
                 text=[rendered],
                 images=[list(images)] if images else None,
                 **{**defaults, **options, "return_tensors": "pt"},
             )
-        except (ValueError, TypeError, StrictDataclassError) as error:
-            raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error
         return split(inputs, self.image_token)[0]
 
     def _align(self, prompt: Prompt, rendered: str) -> Expansion:
@@ -289,3 +281,11 @@ class Reader:
 
 def _stand_in() -> Image.Image:
     return Image.new("RGB", (64, 64), "grey")
+
+
+@contextmanager
+def _reporting_refusals() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, StrictDataclassError) as error:
+        raise InputError(f"the processor refuses this request: {' '.join(str(error).split())}") from error

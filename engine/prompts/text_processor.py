@@ -1,12 +1,13 @@
 """Lets a text-only model's tokenizer stand where a processor does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from transformers.processing_utils import ProcessingKwargs
 
 from ..errors import InputError
+from .messages import Message, joined
 
 
 def tokenizer_of(processor: Any) -> Any:
@@ -27,20 +28,15 @@ class TextProcessor:
     def chat_template(self) -> Any:
         return self.tokenizer.chat_template
 
-    def apply_chat_template(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Any:
+    def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> Any:
         """A tokenizer's template takes each message as one string."""
         if not (self.chat_template or options.get("chat_template")):
             raise InputError("this tokenizer has no chat template; use an instruct model, or generate")
-        return self.tokenizer.apply_chat_template(list(map(_joined, messages)), **options)
+        strings = [m if isinstance(m["content"], str) else joined(m, as_string=True) for m in messages]
+        return self.tokenizer.apply_chat_template(strings, **options)
 
     def __call__(self, text: Sequence[str], images: object = None, **options: Any) -> Any:
         # As in a tokenizer's own `apply_chat_template`, the template has written any special tokens.
         return self.tokenizer(
             text, **{"add_special_tokens": False, "return_token_type_ids": False, **options}
         )
-
-
-def _joined(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    if isinstance(content := message["content"], str):
-        return message
-    return {**message, "content": "".join(part["text"] for part in content)}
